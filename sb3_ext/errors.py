@@ -28,6 +28,11 @@ class WorkerError(RuntimeError):
     """Another process of this run raised, died or hung. The message holds its traceback."""
 
 
+def process_ending(status: int) -> str:
+    """Completes "the process ...", from its exit status."""
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, with its leading space; empty when nothing is close."""
     by_lower_case = {choice.lower(): choice for choice in choices}

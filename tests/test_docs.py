@@ -1,53 +1,84 @@
-"""The Python and YAML blocks of these pages are complete programs and files, so they are run and checked."""
+"""Each page is followed as a reader would follow it: its programs, entries and commands in order, in one folder."""
 
+import json
 import re
+import shlex
+import subprocess
 import sys
 from pathlib import Path
 from types import ModuleType
 
 import pytest
+import yaml
 
 from sb3_ext.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/dqn.md", "docs/multi-head.md", "docs/engine.md", "docs/architecture.md"]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SHORT_RUN = "-n 64 --eval-episodes 1 --verbose 0"
+SHORTER = {
+    "train": SHORT_RUN,
+    "tune": f"{SHORT_RUN} --n-trials 2 --n-evaluations 1 --workers 1 --finalists 0 --no-optim-plots",
+    "resume": "-n 128",
+}
+# What these pages take as given.
+EARLIER_COMMANDS = {
+    "loading.md": "sb3-ext train --algo dqn --env CartPole-v1 --eval-freq 32\n"
+    "sb3-ext train --algo ppo --env CartPole-v1",
+    "resume.md": "sb3-ext train --algo dqn --env CartPole-v1",
+    "language.md": "sb3-ext language train clips.jsonl --out models/learn --steps 2",
+}
 
 
-def blocks(language):
-    return [
-        pytest.param(text, id=page)
-        for page in PAGES
-        for text in re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    ]
+def examples(page):
+    return re.findall(r"```(python|yaml|sh)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("program", blocks("python"))
-def test_python_runs(program, tmp_path, monkeypatch):
+def run_commands(lines):
+    for line in lines.splitlines():
+        if line.startswith(("sb3-ext ", "python train.py ")) and "DATA/" not in line:
+            words = shlex.split(line.replace("python train.py", "sb3-ext train"), comments=True)[1:]
+            if words[0] == "evaluate" and not {"--episodes", "--steps"}.intersection(words):
+                words += ["--episodes", "1"]  # and not the 125,000 steps of Atari's entry
+            assert main([*words, *SHORTER.get(words[0], "").split()]) == 0, line
+
+
+def run_entries(text):
+    if named := re.match(r"# (\w+\.yml)\n", text):  # the page's own commands use it
+        Path(named[1]).write_text(text)
+        return
+    Path("my_dqn.yml").write_text(text)
+    *_, (env, entry) = yaml.safe_load(text).items()
+    algo = "multihead_dqn" if "tasks" in entry else "td3" if env == "Pendulum-v1" else "dqn"
+    flags = f"--algo {algo} --env {env.replace('atari', 'ALE/Pong-v5')} -conf my_dqn.yml -f entries"
+    command = "tune" if "search" in entry else "train --eval-freq 0 --no-checkpoints"
+    run_commands(f"sb3-ext {command} {flags} -params buffer_size:100")
+
+
+def run_program(program, monkeypatch):
+    if named := re.match(r"# (\w+\.py)\n", program):
+        Path(named[1]).write_text(program)
+    elif "__main__" in program or "sys.argv" in program:
+        Path("script.py").write_text(program)
+        subprocess.run([sys.executable, "script.py"], check=True)
+    else:
+        monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
+        exec(program, vars(module))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
-    exec(program, vars(module))
-    assert module.model.num_timesteps > 0
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    clips = [{"text": f"go {n}", "actions": [n] * 20, "group": f"{n} {game}"} for n in range(18) for game in range(2)]
+    Path("clips.jsonl").write_text("\n".join(map(json.dumps, clips)))
+    run_commands(EARLIER_COMMANDS.get(page.name, ""))
+    runners = {"sh": run_commands, "yaml": run_entries, "python": lambda text: run_program(text, monkeypatch)}
+    for language, text in examples(page):
+        runners[language](text)
 
 
-@pytest.mark.parametrize("entry", blocks("yaml"))
-def test_yaml_trains(entry, tmp_path):
-    (tmp_path / "entry.yml").write_text(entry)
-    flags = [
-        "--algo",
-        "dqn",
-        "-conf",
-        str(tmp_path / "entry.yml"),
-        "-n",
-        "200",
-        "-f",
-        str(tmp_path),
-        "--eval-freq",
-        "0",
-    ]
-    assert main(["train", *flags]) == 0
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page

@@ -81,9 +81,7 @@ class MultiHeadDQN(DQN):
     def _check_env(self) -> None:
         if self.env is None:
             return
-        names = TaskSet.of(self.env).names
-        if names != self.task_names:
-            raise InputError(f"the model's tasks are {self.task_names}, but the env's are {names}")
+        self._check_tasks(self.env)
         shared = self._task_set.observation_space
         if isinstance(shared, spaces.Box) and self.observation_space.shape != shared.shape:
             raise InputError("a VecEnv wrapper has changed the observations' shape; wrap each task's own env instead")
@@ -92,10 +90,12 @@ class MultiHeadDQN(DQN):
                 "VecNormalize pools the tasks' statistics; sb3_ext.TaskNormalize keeps them apart", stacklevel=2
             )
 
-    def set_env(self, env: Any, force_reset: bool = True) -> None:
-        names = TaskSet.of(self._wrap_env(env)).names
-        if names != self.task_names:
+    def _check_tasks(self, env: Any) -> None:
+        if (names := TaskSet.of(env).names) != self.task_names:
             raise InputError(f"the model's tasks are {self.task_names}, but the env's are {names}")
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        self._check_tasks(self._wrap_env(env))
         super().set_env(env, force_reset)
 
     def _architecture(self) -> Architecture:

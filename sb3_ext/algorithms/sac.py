@@ -1,8 +1,6 @@
 """SB3's SAC, with target rules, prioritized replay and separate controls for actor and critic."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import stable_baselines3 as sb3
@@ -13,11 +11,11 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.sac.policies import SACPolicy
 from torch import Tensor
-from torch.distributions import Distribution
 
 from sb3_ext.algorithms.actor_critic import ActorCritic
 from sb3_ext.algorithms.actor_critic_options import ActorCriticParts
 from sb3_ext.algorithms.extension import notes_given_arguments
+from sb3_ext.policies.distribution_checks import unchecked_distributions
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.actor_critic_losses import ent_coef_loss, soft_value
 from sb3_ext.rules.choices import Choice, Count, Finite, NonNegative, Positive, validated
@@ -98,7 +96,7 @@ class SAC(ActorCritic, sb3.SAC):
         return super()._optimizers() + ([] if self.ent_coef_optimizer is None else [self.ent_coef_optimizer])
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        with _unchecked_distributions():
+        with unchecked_distributions():  # a NaN is caught in the loss instead
             super().train(gradient_steps, batch_size)
 
     def _learn_from(self, batch: Batch, with_actor: bool) -> None:
@@ -126,14 +124,3 @@ class SAC(ActorCritic, sb3.SAC):
         if step % self.target_update_interval == 0:
             polyak_step(self.critic, self.critic_target, self.tau)
             polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
-
-
-@contextmanager
-def _unchecked_distributions() -> Iterator[None]:
-    """Torch waits for the device to check each distribution's arguments. A NaN is caught in the loss instead."""
-    checks = Distribution._validate_args
-    Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(checks)

@@ -9,13 +9,13 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 
-from sb3_ext.callbacks.periodic import LightCallback
+from sb3_ext.callbacks.periodic import StatelessCallback
 from sb3_ext.errors import NonFiniteError
 
 _COPY_EVERY_SECONDS = 5.0
 
 
-class DivergenceGuard(LightCallback):
+class DivergenceGuard(StatelessCallback):
     """Refuses an optimizer step whose gradient is not finite, and keeps a recent copy of the weights in case."""
 
     def __init__(self) -> None:
@@ -28,12 +28,6 @@ class DivergenceGuard(LightCallback):
     @property
     def has_seen_a_rollout(self) -> bool:
         return self._good is not None
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
 
     def _on_training_start(self) -> None:
         if hasattr(self.model, "active_engine") and self.model.device.type == "cpu":

@@ -19,10 +19,21 @@ class LightCallback(BaseCallback):
         return True
 
 
-class EverySteps(LightCallback):
+class StatelessCallback(LightCallback):
+    """A checkpoint keeps none of its attributes."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class EverySteps(StatelessCallback):
     """Calls `action` every `period` env steps, rounded down to whole vector steps of `stride`. False stops training.
 
-    It goes by the model's step count and keeps none of its own, so it stays in phase when a run is resumed.
+    It goes by the model's step count and keeps none of its own, so it stays in phase when a run is resumed, also with
+    another number of ranks.
     """
 
     def __init__(self, period: int, stride: int, action: Callable[[], bool | None]) -> None:
@@ -32,13 +43,6 @@ class EverySteps(LightCallback):
 
     def on_step(self) -> bool:
         return self.model.num_timesteps % self._period >= self._stride or self._action() is not False
-
-    def state_dict(self) -> dict[str, Any]:
-        """Not even the stride, since a run may be resumed with another number of ranks."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
 
 
 class IterationLog(LightCallback):

@@ -16,7 +16,7 @@ from sb3_ext.storage.randomness import generator_state, global_random_state, set
 from sb3_ext.storage.snapshots import Snapshot, StoredArray, is_plain
 
 # These describe the process or the call to `learn`, not the training so far.
-_OF_THIS_SESSION = {"verbose", "tensorboard_log", "start_time", "_total_timesteps", "_num_timesteps_at_start", "engine"}
+_OF_THIS_PROCESS = {"verbose", "tensorboard_log", "start_time", "_total_timesteps", "_num_timesteps_at_start", "engine"}
 _PENDING_LOGS = ("name_to_value", "name_to_count", "name_to_excluded")
 
 
@@ -106,7 +106,7 @@ def _not_state(model: BaseAlgorithm) -> set[str]:
     saved_elsewhere = {name.partition(".")[0] for name in modules + variables}
     views_of_the_policy = {name for name in vars(model) if "batch_norm_stats" in name}
     rebuilt = set(model._excluded_save_params()) - {"_last_lstm_states"}  # a saved model starts a new episode; we don't
-    return {*rebuilt, *saved_elsewhere, *views_of_the_policy, *_OF_THIS_SESSION}
+    return {*rebuilt, *saved_elsewhere, *views_of_the_policy, *_OF_THIS_PROCESS}
 
 
 def _identity(model: BaseAlgorithm) -> dict[str, Any]:

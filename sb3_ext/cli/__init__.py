@@ -6,13 +6,13 @@ Each module here whose name has no leading underscore is one command. Its docstr
 
 import argparse
 import pkgutil
-import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
 from sb3_ext import __version__
+from sb3_ext.cli._reporting import exit_status
 from sb3_ext.errors import InputError, NonFiniteError, WorkerError
 
 _DESCRIPTION = """Train, tune and evaluate Stable-Baselines3 agents.
@@ -58,5 +58,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (NonFiniteError, WorkerError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    except KeyboardInterrupt as interruption:
+        return exit_status(interruption)

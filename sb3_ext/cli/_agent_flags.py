@@ -1,31 +1,15 @@
 """The flags that `evaluate`, `enjoy` and `export` share: which agent, and on which env."""
 
 import argparse
-import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+from sb3_ext.cli._flag_kinds import ENV_MODULES, PAIRS, number
 
 if TYPE_CHECKING:
     from sb3_ext.experiment.loading.loader import StoredAgent
     from sb3_ext.experiment.playback import Playback
 
 SOURCE_HELP = "a run folder (ours or the RL Zoo's), a model's .zip, or hf://owner/name"
-
-
-def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type. A whole number may be written `1e4`."""
-
-    def parse(text: str) -> Any:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not (low <= value <= high and math.isfinite(value) and (kind is float or value.is_integer())):
-            bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise argparse.ArgumentTypeError(f"expected a {'whole ' * (kind is int)}number, {bounds}, not {text!r}")
-        return kind(value)
-
-    return parse
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,17 +36,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def add_play_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("how it plays")
     group.add_argument("--env", help="the env's id (default: the run's)")
-    group.add_argument(
-        "--env-kwargs", nargs="+", action="extend", default=[], metavar="KEY:VALUE", help="laid over the run's"
-    )
-    group.add_argument(
-        "--gym-packages",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="MODULE",
-        help="import these, to register envs",
-    )
+    group.add_argument("--env-kwargs", default=[], help="laid over the run's", **PAIRS)
+    group.add_argument("--gym-packages", **ENV_MODULES)
     group.add_argument("--max-episode-steps", type=number(int, 1), metavar="N", help="cut episodes at this length")
     group.add_argument("--n-envs", type=number(int, 1), default=1, metavar="N", help="copies of the env (default: 1)")
     group.add_argument("--seed", type=number(int, 0, 2**32 - 1), default=0, help="(default: 0)")
@@ -80,12 +55,12 @@ def add_play_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--num-threads", type=int, default=-1, metavar="N", help="torch's threads, if above 0")
 
 
-def stored_agent(args: argparse.Namespace) -> "StoredAgent":
+def stored_agent(args: argparse.Namespace, to_play: bool) -> "StoredAgent":
     from sb3_ext.experiment.loading.loader import open_agent
-    from sb3_ext.storage.model_zip import SCHEDULES
+    from sb3_ext.storage.model_zip import SCHEDULED_KEYS
 
-    unused = dict.fromkeys(SCHEDULES)  # playing needs none, so a missing one is not worth a notice
-    return open_agent(args.run, args.best, args.checkpoint, args.algo, args.trust, unused if "seed" in args else {})
+    unused = dict.fromkeys(SCHEDULED_KEYS if to_play else ())  # so a missing one is not worth a notice
+    return open_agent(args.run, args.best, args.checkpoint, args.algo, args.trust, unused)
 
 
 def playback(args: argparse.Namespace, **env_kwargs: Any) -> "Playback":
@@ -94,7 +69,7 @@ def playback(args: argparse.Namespace, **env_kwargs: Any) -> "Playback":
     from sb3_ext.errors import InputError
     from sb3_ext.experiment.config.overrides import parse_assignments
     from sb3_ext.experiment.playback import Playback
-    from sb3_ext.storage.imports import import_object
+    from sb3_ext.storage.imports import import_modules
 
     try:
         args.device == "auto" or torch.device(args.device)
@@ -102,9 +77,8 @@ def playback(args: argparse.Namespace, **env_kwargs: Any) -> "Playback":
         raise InputError(f"--device: unknown device {args.device!r}") from error
     if args.num_threads > 0:
         torch.set_num_threads(args.num_threads)
-    for package in args.gym_packages:
-        import_object(package)
+    import_modules(args.gym_packages)
     if args.max_episode_steps:
         env_kwargs["max_episode_steps"] = args.max_episode_steps
     env_kwargs |= parse_assignments(args.env_kwargs)
-    return Playback.of(stored_agent(args), args.env, args.n_envs, env_kwargs, args.device)
+    return Playback.of(stored_agent(args, to_play=True), args.env, args.n_envs, env_kwargs, args.device)

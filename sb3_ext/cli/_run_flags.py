@@ -2,23 +2,16 @@
 
 import argparse
 import errno
-import signal
 import sys
 from typing import TYPE_CHECKING, Any
 
+from sb3_ext.cli._flag_kinds import ENV_MODULES, PAIRS, WHOLE
+from sb3_ext.cli._reporting import exit_status
 from sb3_ext.errors import WorkerError
 
 if TYPE_CHECKING:
     from sb3_ext.experiment.config import RunConfig
     from sb3_ext.experiment.run import Run
-
-
-def count(text: str) -> int:
-    """A whole number, also written as `5e4` or `50_000`."""
-    number = float(text)
-    if not number.is_integer():
-        raise ValueError(text)
-    return int(number)
 
 
 def switch(text: str) -> bool:
@@ -28,47 +21,44 @@ def switch(text: str) -> bool:
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    pairs: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "KEY:VALUE"}
-    number: dict[str, Any] = {"type": count, "metavar": "N"}
-
     add = parser.add_argument_group("what to train").add_argument
     add("--algo", default="ppo", help="an algorithm's name or import path (default: ppo)")
     add("--env", default="CartPole-v1", help="an env id, or the name of an entry with tasks (default: CartPole-v1)")
     add("-conf", "--conf-file", metavar="FILE", help="YAML, a .py file or a module (default: the shipped file)")
-    add("-n", "--n-timesteps", default=-1, help="the budget in env steps (default: the entry's)", **number)
-    add("-params", "--hyperparams", help="override hyperparameters; keys may be dotted", **pairs)
-    add("--env-kwargs", help="arguments of the env, in place of the entry's", **pairs)
-    add("--gym-packages", nargs="+", action="extend", default=[], metavar="MODULE", help="import these first")
-    add("--seed", default=-1, help="default: drawn, and recorded", **number)
+    add("-n", "--n-timesteps", default=-1, help="the budget in env steps (default: the entry's)", **WHOLE)
+    add("-params", "--hyperparams", help="override hyperparameters; keys may be dotted", **PAIRS)
+    add("--env-kwargs", help="arguments of the env, in place of the entry's", **PAIRS)
+    add("--gym-packages", **ENV_MODULES)
+    add("--seed", default=-1, help="default: drawn, and recorded", **WHOLE)
     add("-i", "--trained-agent", default="", metavar="MODEL", help="start a new run from this model's weights")
     add("--trust", action="store_true", help="let the model of -i name classes outside the known libraries")
     add("--truncate-last-trajectory", type=switch, default=True, metavar="BOOL", help="for a HER buffer loaded by -i")
     add("--preload-replay", default="", metavar="FILE", help="start with the transitions of this HDF5 replay file")
 
     add = parser.add_argument_group("evaluation").add_argument
-    add("--eval-freq", default=25_000, help="env steps between evaluations; 0 for none (default: 25000)", **number)
-    add("--eval-episodes", default=5, help="episodes in each, for each task (default: 5)", **number)
-    add("--n-eval-envs", default=1, help="envs that share those episodes (default: 1)", **number)
-    add("--eval-env-kwargs", help="arguments of the evaluation env (default: the training env's)", **pairs)
+    add("--eval-freq", default=25_000, help="env steps between evaluations; 0 for none (default: 25000)", **WHOLE)
+    add("--eval-episodes", default=5, help="episodes in each, for each task (default: 5)", **WHOLE)
+    add("--n-eval-envs", default=1, help="envs that share those episodes (default: 1)", **WHOLE)
+    add("--eval-env-kwargs", help="arguments of the evaluation env (default: the training env's)", **PAIRS)
 
     add = parser.add_argument_group("output").add_argument
     add("-f", "--log-folder", default="logs", metavar="DIR", help="where run folders go (default: logs)")
     add("-uuid", "--uuid", action="store_true", help="end the run folder's name with a random id")
     add("-tb", "--tensorboard-log", default="", metavar="DIR", help="also log for TensorBoard")
-    add("--log-interval", default=-1, help="episodes or iterations between log rows; -2 for none", **number)
-    add("--verbose", default=1, help="0: quiet; 1: a bar or an occasional table (default); 2: every table", **number)
+    add("--log-interval", default=-1, help="episodes or iterations between log rows; -2 for none", **WHOLE)
+    add("--verbose", default=1, help="0: quiet; 1: a bar or an occasional table (default); 2: every table", **WHOLE)
     add("-P", "--progress", action="store_true", help="show the progress bar even off a terminal")
-    add("--save-freq", default=-1, help="also keep a model and write a checkpoint every N env steps", **number)
+    add("--save-freq", default=-1, help="also keep a model and write a checkpoint every N env steps", **WHOLE)
     add("--save-replay-buffer", action="store_true", help="write replay_buffer.pkl at the end")
     add("--dump-replay", action="store_true", help="write the transitions to replay.h5 at the end")
     add("--batch-sheet", action="store_true", help="draw a sampled batch as batch.png at the end")
     add("--checkpoint-seconds", type=float, default=60, metavar="S", help="time between checkpoints (default: 60)")
-    add("--keep-checkpoints", default=3, help="how many to keep (default: 3)", **number)
+    add("--keep-checkpoints", default=3, help="how many to keep (default: 3)", **WHOLE)
     add("--no-checkpoints", dest="checkpoints", action="store_false", help="the run then cannot be resumed")
 
     add = parser.add_argument_group("hardware").add_argument
     add("--device", default="auto", help="a torch device (default: auto)")
-    add("--num-threads", default=-1, help="torch's threads (default: its own choice)", **number)
+    add("--num-threads", default=-1, help="torch's threads (default: its own choice)", **WHOLE)
     kinds = "subproc gives each env a process; ale is ale-py's own vector env, for Atari"
     add("--vec-env", choices=["dummy", "subproc", "ale"], default="dummy", help=kinds)
 
@@ -92,29 +82,27 @@ def config_from_arguments(args: argparse.Namespace, for_study: bool = True) -> "
 
 def train_and_report(run: "Run", **train_arguments: Any) -> int:
     """Train, say how it ended, and return the exit status."""
-    from sb3_ext.experiment.ranks import resume_command
     from sb3_ext.parallel.ranks import is_first_rank, n_ranks
 
     if not is_first_rank():
         run.train()
         return 0
     config, path = run.config, run.folder.path
-    hint = f" Continue with: {resume_command(run.folder, n_ranks())}" if config.settings.checkpoints else ""
     if config.settings.verbose > 0:
         steps = f"{run.budget:,} steps" + f" over {n_ranks()} ranks" * (n_ranks() > 1)
         print(f"{config.algo} on {config.env}: {steps}, seed {config.settings.seed}, in {path}", flush=True)
     try:
         result = run.train(**train_arguments)
     except KeyboardInterrupt as interruption:
-        print(f"Interrupted at step {run.model.num_timesteps:,}.{hint}", file=sys.stderr)
-        return 128 + getattr(interruption, "signal", signal.SIGINT)
+        print(f"Interrupted at step {run.model.num_timesteps:,}.{_resume_hint(run)}", file=sys.stderr)
+        return exit_status(interruption)
     except WorkerError as error:
-        raise WorkerError(f"{str(error).rstrip()}\n{hint.lstrip()}".rstrip()) from error
+        raise WorkerError(f"{str(error).rstrip()}\n{_resume_hint(run).lstrip()}".rstrip()) from error
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         whole = " The last checkpoint is whole." if config.settings.checkpoints else ""
-        print(f"error: no space left to write in {path} ({error.strerror}).{whole}{hint}", file=sys.stderr)
+        print(f"error: no space left to write in {path} ({error.strerror}).{whole}{_resume_hint(run)}", file=sys.stderr)
         return 1
     if result.final is not None:
         print(f"Final evaluation, after {result.timesteps:,} steps:\n{result.final.table(config.env)}")
@@ -122,3 +110,13 @@ def train_and_report(run: "Run", **train_arguments: Any) -> int:
     if (plot := path / "progress.png").exists():
         print(f"Learning curves: {plot}")
     return 0
+
+
+def _resume_hint(run: "Run") -> str:
+    from sb3_ext.experiment.ranks import resume_command
+    from sb3_ext.experiment.saved_runs import needs_trust
+    from sb3_ext.parallel.ranks import n_ranks
+
+    if not run.config.settings.checkpoints:
+        return ""
+    return f" Continue with: {resume_command(run.folder, n_ranks())}{' --trust' * needs_trust(run.folder)}"

@@ -2,12 +2,14 @@
 
 import argparse
 import re
-import signal
+import shlex
 import sys
 from typing import Any
 
-from sb3_ext.cli._run_flags import config_from_arguments, count
-from sb3_ext.cli._tracking_flags import tracking_from_arguments, warn_of_unused
+from sb3_ext.cli._flag_kinds import WHOLE
+from sb3_ext.cli._reporting import exit_status, warn_of_unused
+from sb3_ext.cli._run_flags import config_from_arguments
+from sb3_ext.cli._tracking_flags import tracking_from_arguments
 from sb3_ext.cli._worker_flags import workers_from_arguments
 
 _PREFIX = "study."  # of each flag's `dest`. One that is not given is absent, and `StudySettings` has its default.
@@ -28,19 +30,18 @@ def add_study_arguments(parser: argparse.ArgumentParser) -> None:
         dest = _PREFIX + (dest or flag[2:].replace("-", "_"))
         group.add_argument(flag, *aliases, dest=dest, default=argparse.SUPPRESS, help=help, **options)
 
-    number: dict[str, Any] = {"type": count, "metavar": "N"}
-    add("--n-trials", "the study's total, over all workers and restarts (default: 500)", **number)
-    add("--max-total-trials", "the same, and wins over --n-trials", **number)
+    add("--n-trials", "the study's total, over all workers and restarts (default: 500)", **WHOLE)
+    add("--max-total-trials", "the same, and wins over --n-trials", **WHOLE)
     add("--timeout", "start no trial after this long: 900, 15m or 8h", "--time-budget", type=duration, metavar="TIME")
     add("--sampler", "default: tpe", choices=["tpe", "random", "auto"])
     add("--pruner", "default: median", choices=["median", "halving", "hyperband", "wilcoxon", "none"])
-    add("--n-startup-trials", "random trials before the sampler and the median pruner start (default: 10)", **number)
-    add("--n-evaluations", "in each run (default: one every --eval-freq steps, and at least 4)", **number)
+    add("--n-startup-trials", "random trials before the sampler and the median pruner start (default: 10)", **WHOLE)
+    add("--n-evaluations", "in each run (default: one every --eval-freq steps, and at least 4)", **WHOLE)
     add("--objective", "which evaluation scores a run (default: last)", choices=["last", "best", "average", "success"])
-    add("--seeds-per-trial", "default: 1", **number)
+    add("--seeds-per-trial", "default: 1", **WHOLE)
     add("--aggregate", "of the seeds' scores (default: mean)", choices=["mean", "median", "iqm"])
-    add("--finalists", "best trials to run again on fresh seeds; 0 for none (default: 3)", **number)
-    add("--fresh-seeds", "seeds for each finalist (default: 3)", **number)
+    add("--finalists", "best trials to run again on fresh seeds; 0 for none (default: 3)", **WHOLE)
+    add("--fresh-seeds", "seeds for each finalist (default: 3)", **WHOLE)
     add("--storage", "a SQLite or PostgreSQL URL, or a .log file (default: in the study's folder)", metavar="URL")
     add("--study-name", "an existing study is continued (default: ALGO-ENV)", metavar="NAME")
     add("--optimization-log-path", "where the trials' run folders go (default: in the study's folder)", metavar="DIR")
@@ -56,6 +57,7 @@ def given_study_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 def tune_and_report(args: argparse.Namespace) -> int:
     from sb3_ext.experiment.tuning import StudyError, tune
+    from sb3_ext.experiment.tuning.best import train_command
 
     config, tracking = config_from_arguments(args), tracking_from_arguments(args)
     fields = type(config.settings).model_fields
@@ -65,9 +67,10 @@ def tune_and_report(args: argparse.Namespace) -> int:
         result = tune(config, tracking=tracking, **workers_from_arguments(args), **given_study_settings(args))
     except KeyboardInterrupt as interruption:
         print("Interrupted. The same command continues the study.", file=sys.stderr)
-        return 128 + getattr(interruption, "signal", signal.SIGINT)
+        return exit_status(interruption)
     except StudyError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     print(f"Saved trial {result.finalists[0].trial.number} as {result.best_file}")
+    print(f"Train it with: {shlex.join(train_command(config, result.best_file))}")
     return 0

@@ -1,9 +1,9 @@
 """The flags of W&B, with the RL Zoo's names, and a run that is tracked by them."""
 
 import argparse
-import logging
 from typing import TYPE_CHECKING
 
+from sb3_ext.cli._reporting import warn_of_unused
 from sb3_ext.cli._run_flags import train_and_report
 
 if TYPE_CHECKING:
@@ -37,13 +37,6 @@ def tracking_from_arguments(args: argparse.Namespace) -> "Tracking | None":
     given = [name for name, value in vars(args).items() if name.startswith("wandb_") and value]
     warn_of_unused(given, "without --track")
     return None
-
-
-def warn_of_unused(names: list[str], when: str) -> None:
-    """A warning and not an error, since scripts written for the zoo pass such flags."""
-    if names:
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in names)
-        logging.getLogger("sb3_ext").warning(f"{flags}: no effect {when}.")
 
 
 def train_tracked(run: "Run", tracking: "Tracking | None") -> int:

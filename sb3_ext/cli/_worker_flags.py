@@ -4,12 +4,12 @@ import argparse
 import os
 from typing import Any
 
-from sb3_ext.cli._run_flags import count
+from sb3_ext.cli._flag_kinds import WHOLE
 
 
 def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("workers").add_argument
-    add("--workers", "--n-jobs", type=count, default=1, metavar="N", help="seeds or trials at a time (default: 1)")
+    add("--workers", "--n-jobs", default=1, help="seeds or trials at a time (default: 1)", **WHOLE)
     add("--executor", choices=["process", "ray"], default="process", help="what a worker is (default: process)")
     add("--ray-address", metavar="ADDRESS", help="a Ray cluster (default: RAY_ADDRESS, or else a local Ray)")
 

@@ -10,27 +10,25 @@ import argparse
 import sys
 from pathlib import Path
 
+from sb3_ext.cli._flag_kinds import ENV_MODULES
 from sb3_ext.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="YAML, a .py file or a module")
     parser.add_argument("--algo", help="an algorithm's name or import path (default: the file's name)")
-    parser.add_argument(
-        "--gym-packages", nargs="+", action="extend", default=[], metavar="MODULE", help="import these first"
-    )
+    parser.add_argument("--gym-packages", **ENV_MODULES)
 
 
 def run(args: argparse.Namespace) -> int:
     from sb3_ext.experiment.checking import check_file
     from sb3_ext.experiment.registry import ALGORITHMS
-    from sb3_ext.storage.imports import import_object
+    from sb3_ext.storage.imports import import_modules
 
     algo = args.algo or Path(args.file).stem
     if not args.algo and algo not in ALGORITHMS:
         raise InputError(f"say which algorithm {args.file} is for, with --algo")
-    for package in args.gym_packages:
-        import_object(package)
+    import_modules(args.gym_packages)
     entries = check_file(args.file, algo)
     for findings in entries.values():
         for level, message in findings:

@@ -16,7 +16,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from sb3_ext.cli._agent_flags import SOURCE_HELP, add_model_arguments, add_play_arguments, number, playback
+from sb3_ext.cli._agent_flags import SOURCE_HELP, add_model_arguments, add_play_arguments, playback
+from sb3_ext.cli._flag_kinds import number
 from sb3_ext.errors import InputError
 
 DEFAULT_STEPS = 1000

@@ -10,7 +10,8 @@ import json
 import sys
 from contextlib import closing, redirect_stdout
 
-from sb3_ext.cli._agent_flags import SOURCE_HELP, add_model_arguments, add_play_arguments, number, playback
+from sb3_ext.cli._agent_flags import SOURCE_HELP, add_model_arguments, add_play_arguments, playback
+from sb3_ext.cli._flag_kinds import number
 
 DEFAULT_EPISODES = 10
 

@@ -1,8 +1,8 @@
 """Write an agent for use without this package: a zip for stock Stable-Baselines3, or ONNX.
 
 examples:
-  sb3-ext export logs/dqn/CartPole-v1_1 --best --out agent.zip
-  sb3-ext export logs/ppo/Pendulum-v1_1 --out agent.onnx
+  sb3-ext export logs/ppo/CartPole-v1_1 --best --out agent.zip
+  sb3-ext export logs/dqn/CartPole-v1_1 --out agent.onnx
 """
 
 import argparse
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     kind = _format(args)
     if args.task and kind != "onnx":
         raise InputError("--task is for ONNX: stock Stable-Baselines3 has no multi-task network")
-    stored = stored_agent(args)
+    stored = stored_agent(args, to_play=False)
     out = args.out or Path(f"{stored.files.model.stem}-export{_SUFFIXES[kind]}")
     if out.resolve() == stored.files.model.resolve():
         raise InputError(f"{out} is the model itself; choose another --out")

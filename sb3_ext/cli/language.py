@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from sb3_ext.cli._flag_kinds import PAIRS, number
 from sb3_ext.errors import InputError
 
 
@@ -37,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--word-vectors", metavar="FILE", help="fixed word vectors in GloVe's format, instead of learned ones")
     add("--sentence-model", metavar="NAME", help="a sentence-transformers model, instead of a GRU")
     add("--actions", metavar="NAMES", help="atari, a count, or names with commas; default: from the data")
-    add("--steps", type=_at_least(1), default=1200, help="gradient steps (default: %(default)s)")
-    add("--seed", type=_at_least(0), default=0)
+    add("--steps", type=number(int, 1), default=1200, help="gradient steps (default: %(default)s)")
+    add("--seed", type=number(int, 0), default=0)
     add("--json", action="store_true", help="print the accuracies as JSON")
 
     add = command("probe", _probe)
@@ -52,13 +53,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = command("demos", _demos)
     add("--env", help="with --agent, the default is the env that it was trained on")
-    add("--env-kwargs", nargs="+", action="extend", default=[], metavar="KEY:VALUE")
+    add("--env-kwargs", default=[], **PAIRS)
     add("--agent", metavar="RUN", help="a run folder or a .zip; default: the BabyAI bot")
     add("--trust", action="store_true", help="let the agent's files name classes outside the known libraries")
     add("--instruction", metavar="TEXT", help="default: the env's mission")
-    add("--episodes", type=_at_least(1), default=1000, help="how many to play (default: %(default)s)")
+    add("--episodes", type=number(int, 1), default=1000, help="how many to play (default: %(default)s)")
     add("--min-return", type=float, default=-float("inf"), help="drop episodes below it, besides those that fail")
-    add("--seed", type=_at_least(0), default=0)
+    add("--seed", type=number(int, 0), default=0)
     add("--out", required=True, type=Path, metavar="FILE")
 
 
@@ -176,12 +177,3 @@ def _check_output(path: Path, is_folder: bool) -> None:
     existing = next(place for place in [path, *path.absolute().parents] if place.exists())
     if existing.is_dir() != (is_folder or existing != path):
         raise InputError(f"cannot write {path}: {existing} is a {'folder' if existing.is_dir() else 'file'}")
-
-
-def _at_least(minimum: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not text.isdecimal() or int(text) < minimum:
-            raise argparse.ArgumentTypeError(f"expected a whole number from {minimum} up, not {text!r}")
-        return int(text)
-
-    return whole_number

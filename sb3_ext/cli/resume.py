@@ -7,13 +7,13 @@ examples:
 
 import argparse
 
-from sb3_ext.cli._run_flags import count
+from sb3_ext.cli._flag_kinds import WHOLE
 from sb3_ext.cli._tracking_flags import train_tracked
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_argument("-n", "--n-timesteps", type=count, metavar="N", help="a larger total budget")
+    parser.add_argument("-n", "--n-timesteps", help="a larger total budget", **WHOLE)
     parser.add_argument("--trust", action="store_true", help="let the run import your own envs, wrappers and classes")
     parser.add_argument("--device", help="a torch device (default: the run's)")
     parser.add_argument("--no-track", action="store_true", help="do not go on with the run's W&B log")

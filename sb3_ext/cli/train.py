@@ -9,13 +9,14 @@ examples:
 """
 
 import argparse
-import signal
 import sys
 from typing import TYPE_CHECKING
 
-from sb3_ext.cli._run_flags import add_run_arguments, config_from_arguments, count
+from sb3_ext.cli._flag_kinds import WHOLE
+from sb3_ext.cli._reporting import exit_status, warn_of_unused
+from sb3_ext.cli._run_flags import add_run_arguments, config_from_arguments
 from sb3_ext.cli._study_flags import add_study_arguments, given_study_settings, tune_and_report
-from sb3_ext.cli._tracking_flags import add_tracking_arguments, tracking_from_arguments, train_tracked, warn_of_unused
+from sb3_ext.cli._tracking_flags import add_tracking_arguments, tracking_from_arguments, train_tracked
 from sb3_ext.cli._worker_flags import add_worker_arguments, workers_from_arguments
 from sb3_ext.errors import InputError
 
@@ -26,9 +27,9 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
     add = parser.add_argument_group("more than one run").add_argument
-    add("--seeds", nargs="+", action="extend", type=count, metavar="N", help="one run for each seed")
+    add("--seeds", nargs="+", action="extend", help="one run for each seed", **WHOLE)
     add("-optimize", "--optimize-hyperparameters", action="store_true", help="run a study, as `sb3-ext tune` does")
-    add("--trial-id", type=count, metavar="N", help="train with the values of this trial of the study")
+    add("--trial-id", help="train with the values of this trial of the study", **WHOLE)
     add_worker_arguments(parser)
     add_tracking_arguments(parser)
     add_study_arguments(parser)
@@ -77,6 +78,6 @@ def _train_seeds(config: "RunConfig", args: argparse.Namespace) -> int:
     except KeyboardInterrupt as interruption:
         can_resume = config.settings.checkpoints and args.executor != "ray"
         print(f"Interrupted.{' Continue each begun run with: sb3-ext resume RUN' * can_resume}", file=sys.stderr)
-        return 128 + getattr(interruption, "signal", signal.SIGINT)
+        return exit_status(interruption)
     print(seed_table(runs))
     return int(any(each.outcome.error for each in runs))

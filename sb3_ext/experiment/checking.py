@@ -15,6 +15,7 @@ from sb3_ext.experiment.config.checks import CHECKS, blamed_on
 from sb3_ext.experiment.config.documents import Document
 from sb3_ext.experiment.config.sources import SINGLE_ENTRY, read_entries
 from sb3_ext.experiment.env_ids import UnknownEnvError, find_env
+from sb3_ext.experiment.environments import env_misuse
 from sb3_ext.experiment.models import BufferTooLargeError, check_fit, check_memory, training_env
 from sb3_ext.experiment.registry import algorithm_class
 from sb3_ext.storage.imports import ImportPathError
@@ -77,6 +78,8 @@ def _check_with_env(config: RunConfig) -> None:
     with closing(training_env(config, n_envs=1)) as env:
         check_fit(config, env)
         check_memory(config, env)
+    if misuse := env_misuse(config.recipe):
+        raise OptionError("", misuse)
 
 
 def _attempt(check: Callable[[RunConfig], None], config: RunConfig) -> Finding | None:

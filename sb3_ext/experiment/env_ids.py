@@ -61,7 +61,7 @@ def _hint(name: str) -> str:
     for marker, extra in _EXTRAS.items():
         if marker in name and not any(marker in known for known in gymnasium.registry):
             return f" Install it with: pip install 'sb3-ext[{extra}]'"
-    return did_you_mean(name, gymnasium.registry) or " Name the package that registers it with --gym-packages."
+    return f"{did_you_mean(name, gymnasium.registry)} For an env of your own, name its module with --gym-packages."
 
 
 def is_atari(spec: EnvSpec) -> bool:

@@ -16,6 +16,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize, unwrap_vec_normalize
 
 from sb3_ext.envs.ale_vec_env import AleVecEnv
+from sb3_ext.envs.contract import broken_contract
 from sb3_ext.envs.finite import FiniteCheck
 from sb3_ext.envs.masks import RecordFinalMask
 from sb3_ext.envs.monitor import RecentMonitor
@@ -28,7 +29,7 @@ from sb3_ext.experiment.config.atari import ale_preprocessing
 from sb3_ext.experiment.config.checks import blamed_on
 from sb3_ext.experiment.config.names import import_class, resolve_names
 from sb3_ext.experiment.config.recipe import Call, EnvRecipe
-from sb3_ext.experiment.env_ids import find_env, is_atari, is_minigrid, is_robotics
+from sb3_ext.experiment.env_ids import find_env, is_atari, is_robotics
 from sb3_ext.experiment.language import wrap_language
 
 logger = logging.getLogger("sb3_ext")
@@ -80,16 +81,12 @@ def build_env(
     return venv
 
 
-def plays_deterministically(recipe: EnvRecipe) -> bool:
-    """As in the zoo: on Atari and MiniGrid a deterministic policy gets stuck, so evaluation samples."""
-    return not any(is_atari(spec) or is_minigrid(spec) for spec in map(find_env, recipe.env_ids))
-
-
-def manner_of_play(recipe: EnvRecipe, epsilon: float | None, deterministic: bool | None = None) -> dict[str, Any]:
-    """For `evaluate`. An epsilon takes the place of the policy's own exploration, unless that is asked for too."""
-    if deterministic is None:
-        deterministic = epsilon is not None or plays_deterministically(recipe)
-    return {"deterministic": deterministic, "epsilon": epsilon or 0.0}
+def env_misuse(recipe: EnvRecipe) -> str | None:
+    """How an env breaks Gymnasium's API, if one does. It makes each env once more, so a sound run never asks."""
+    for env_id, own in [(task.env, task.env_kwargs) for task in recipe.tasks.values()] or [(recipe.env_id, {})]:
+        if fault := broken_contract(find_env(env_id), resolve_names(recipe.env_kwargs | own, "env_kwargs")):
+            return f"{env_id} does not follow Gymnasium's API: {fault}"
+    return None
 
 
 def instantiable(calls: Sequence[Call]) -> list[Call]:
@@ -145,7 +142,10 @@ def _make(spec: EnvSpec, kwargs: dict[str, Any], training: bool) -> gymnasium.En
     except (*_MISUSE, KeyError) as error:
         if not kwargs and not isinstance(error, TypeError):
             raise
-        raise OptionError("env_kwargs", f"{spec.id} refuses them: {error}") from error
+        reason = str(error).partition(" was raised from the environment creator")[0]
+        if not (kwargs or "required" in reason):
+            raise OptionError("", f"{spec.id} cannot be made: {reason}") from error
+        raise OptionError("env_kwargs", f"{spec.id} refuses them: {reason}") from error
     has_limit = spec.max_episode_steps or "max_episode_steps" in kwargs or is_atari(spec)
     return env if training or has_limit else _EvaluationLimit(env, EVALUATION_STEP_LIMIT)
 

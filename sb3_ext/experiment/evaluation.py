@@ -11,7 +11,9 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.errors import InputError
-from sb3_ext.experiment.statistics import Evaluation, TaskScale
+from sb3_ext.experiment.config.recipe import EnvRecipe
+from sb3_ext.experiment.env_ids import find_env, is_atari, is_minigrid
+from sb3_ext.experiment.evaluation_results import Evaluation, TaskScale
 from sb3_ext.storage.randomness import separate_randomness
 
 
@@ -45,6 +47,18 @@ def evaluate(
     with _isolated(model, seed):
         _play(model, venv, slots, deterministic, epsilon, seed)
     return Evaluation.of_tasks(results, tasks) if tasks else results[0]
+
+
+def manner_of_play(recipe: EnvRecipe, epsilon: float | None, deterministic: bool | None = None) -> dict[str, Any]:
+    """For `evaluate`. An epsilon takes the place of the policy's own exploration, unless that is asked for too."""
+    if deterministic is None:
+        deterministic = epsilon is not None or _plays_deterministically(recipe)
+    return {"deterministic": deterministic, "epsilon": epsilon or 0.0}
+
+
+def _plays_deterministically(recipe: EnvRecipe) -> bool:
+    """As in the zoo: on Atari and MiniGrid a deterministic policy gets stuck, so evaluation samples."""
+    return not any(is_atari(spec) or is_minigrid(spec) for spec in map(find_env, recipe.env_ids))
 
 
 def _share(total: int | None, copy: int, copies: int) -> int | None:

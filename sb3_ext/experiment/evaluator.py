@@ -12,11 +12,11 @@ from tqdm import tqdm
 from sb3_ext.experiment.config import RunConfig, RunSettings
 from sb3_ext.experiment.config.atari import frame_skip_fix
 from sb3_ext.experiment.config.recipe import EnvRecipe
-from sb3_ext.experiment.environments import build_env, manner_of_play
-from sb3_ext.experiment.evaluation import evaluate
+from sb3_ext.experiment.environments import build_env
+from sb3_ext.experiment.evaluation import evaluate, manner_of_play
+from sb3_ext.experiment.evaluation_results import Evaluation
 from sb3_ext.experiment.folder import RunFolder
 from sb3_ext.experiment.scoring import task_scales
-from sb3_ext.experiment.statistics import Evaluation
 from sb3_ext.storage.atomic import atomic_write
 
 OnEvaluation = Callable[[int, Evaluation], bool | None]

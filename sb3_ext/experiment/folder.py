@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # a report reads run folders without torch
 
 FORMAT = 1
 RECORD = "run.json"
+STUDY_RECORD = "study.json"  # marks a folder that holds the runs of a study
 METRICS = "metrics.jsonl"
 
 
@@ -57,8 +58,7 @@ class RunFolder:
 
     @classmethod
     def reserve(cls, config: "RunConfig") -> "RunFolder":
-        algo = re.split("[.:]", config.algo)[-1].lower()
-        path = reserve_numbered(Path(config.settings.log_folder, algo), env_folder_name(config.env))
+        path = reserve_numbered(Path(config.settings.log_folder, config.algo_name), env_folder_name(config.env))
         if config.settings.uuid:
             path = path.rename(path.with_name(f"{path.name}_{uuid.uuid4()}"))
         return cls(path, config.env)

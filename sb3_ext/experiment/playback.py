@@ -11,13 +11,12 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from sb3_ext.experiment.config import EnvRecipe
 from sb3_ext.experiment.config.evaluation_plan import EvaluationPlan
-from sb3_ext.experiment.environments import manner_of_play
-from sb3_ext.experiment.evaluation import evaluate
+from sb3_ext.experiment.evaluation import evaluate, manner_of_play
+from sb3_ext.experiment.evaluation_results import Evaluation, TaskScale
 from sb3_ext.experiment.loading.loader import StoredAgent
 from sb3_ext.experiment.loading.models import spaces_for
 from sb3_ext.experiment.loading.trust import restricted_imports
 from sb3_ext.experiment.scoring import task_scales
-from sb3_ext.experiment.statistics import Evaluation, TaskScale
 
 _ENDLESS = 2**62
 

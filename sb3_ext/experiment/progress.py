@@ -5,12 +5,12 @@ from typing import Any
 from stable_baselines3.common.logger import KVWriter
 from tqdm import tqdm
 
-from sb3_ext.callbacks.periodic import LightCallback
+from sb3_ext.callbacks.periodic import StatelessCallback
 
 _SHOWN = {"rollout/ep_rew_mean": "return", "eval/score": "evaluation"}
 
 
-class ProgressBar(LightCallback, KVWriter):
+class ProgressBar(StatelessCallback, KVWriter):
     """Give it to the model both as a callback, which moves it, and as a writer, which labels it."""
 
     def __init__(self, total: int, name: str) -> None:
@@ -18,12 +18,6 @@ class ProgressBar(LightCallback, KVWriter):
         self._total, self._name = total, name
         self._bar: tqdm[Any] | None = None
         self._labels: dict[str, str] = {}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
 
     def on_step(self) -> bool:
         steps = min(self.model.num_timesteps, self._total)

@@ -27,7 +27,8 @@ ALGORITHMS = {
     "tqc": "sb3_contrib:TQC",
     "trpo": "sb3_contrib:TRPO",
 }
-_LIBRARIES = ("sb3_ext", "stable_baselines3", "sb3_contrib")
+NAME_OF_CLASS = {path.partition(":")[2]: name for name, path in ALGORITHMS.items()}
+LIBRARIES = ("sb3_ext", "stable_baselines3", "sb3_contrib")
 
 
 def algorithm_class(name: str) -> type[BaseAlgorithm]:
@@ -45,9 +46,8 @@ def algorithm_class(name: str) -> type[BaseAlgorithm]:
 
 def algorithm_name(algorithm: type) -> str | None:
     """The registered name of a class or of its nearest base. SB3's classes have the names of our subclasses."""
-    names = {path.partition(":")[2]: name for name, path in ALGORITHMS.items()}
-    known = (base.__name__ for base in algorithm.__mro__ if base.__module__.partition(".")[0] in _LIBRARIES)
-    return next((names[class_name] for class_name in known if class_name in names), None)
+    known = (base.__name__ for base in algorithm.__mro__ if base.__module__.partition(".")[0] in LIBRARIES)
+    return next((NAME_OF_CLASS[name] for name in known if name in NAME_OF_CLASS), None)
 
 
 def keyword_parameters(cls: type) -> dict[str, inspect.Parameter]:

@@ -1,5 +1,6 @@
 """A run's replay buffer, to and from files: the flags that ask for it."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,13 @@ from sb3_ext.experiment.config import RunConfig, RunSettings
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.storage.atomic import atomic_write
 
+logger = logging.getLogger("sb3_ext")
+
 
 def check_replay_flags(model: Any, config: RunConfig) -> None:
-    """Before training, since two of them act only at its end."""
+    """Before training, since most of them act only at its end."""
+    if config.settings.save_replay_buffer and not hasattr(model, "save_replay_buffer"):  # the zoo allows it
+        logger.warning(f"{config.algo} has no replay buffer for --save-replay-buffer to write.")
     for name in ("preload_replay", "dump_replay", "batch_sheet"):
         flag = f"--{name.replace('_', '-')}"
         if not getattr(config.settings, name):

@@ -24,7 +24,8 @@ from sb3_ext.experiment.ars_workers import CandidateWorkers
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.config.checks import blamed_on
 from sb3_ext.experiment.displays import displays, log_interval
-from sb3_ext.experiment.environments import instantiable
+from sb3_ext.experiment.environments import env_misuse, instantiable
+from sb3_ext.experiment.evaluation_results import Evaluation
 from sb3_ext.experiment.evaluator import Evaluator, OnEvaluation
 from sb3_ext.experiment.folder import RunFolder, now
 from sb3_ext.experiment.loading.trust import restricted_imports
@@ -32,7 +33,6 @@ from sb3_ext.experiment.logs import LogFiles, MetricsWriter, check_tensorboard
 from sb3_ext.experiment.models import adopt_replay_buffer, build_model, training_env, uses_async_workers
 from sb3_ext.experiment.replay_flags import check_replay_flags, preload_replay, save_replay
 from sb3_ext.experiment.saved_runs import refuse_links, saved_config
-from sb3_ext.experiment.statistics import Evaluation
 from sb3_ext.parallel.ranks import is_first_rank, n_ranks
 from sb3_ext.storage.locks import lock_folder
 from sb3_ext.storage.randomness import global_random_state, set_global_random_state
@@ -113,8 +113,6 @@ class Run:
         if "use_masking" in signature(self.model.learn).parameters and not self._env.has_attr("action_masks"):
             logger.warning(f"{config.env} has no action_masks(), so every action is allowed.")
             self._learn_arguments["use_masking"] = False
-        if settings.save_replay_buffer and not hasattr(self.model, "save_replay_buffer"):
-            logger.warning(f"{config.algo} has no replay buffer for --save-replay-buffer to write.")
         self._random_state = global_random_state()  # what is drawn between here and `train` must not matter
         self._evaluator = Evaluator(config, self.model) if settings.eval_freq > 0 and is_first_rank() else None
         if self._evaluator:
@@ -218,13 +216,16 @@ class Run:
         except Exception as error:
             if divergence := guard.diagnose(error):
                 raise self._diverged(divergence, keep_model=self._is_new or guard.has_seen_a_rollout) from error
+            misuse = None if self.model.num_timesteps else env_misuse(self.config.recipe)
             with suppress(OSError):  # the disk may be what failed
                 if isinstance(error, WorkerError) and guard.has_seen_a_rollout:  # this process's model is sound
                     self._save_final_model()
                 if self._is_new or guard.has_seen_a_rollout:
-                    self._record("failed", error=f"{type(error).__name__}: {error}")
+                    self._record("failed", error=misuse or f"{type(error).__name__}: {error}")
                 else:  # its checkpoint was refused
                     self.folder.update_record(**before)
+            if misuse:
+                raise InputError(misuse) from error
             raise
 
     def _diverged(self, cause: NonFiniteError, keep_model: bool) -> NonFiniteError:

@@ -8,12 +8,12 @@ from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.config import RunConfig, RunSettings
 from sb3_ext.experiment.config.documents import PYTHON_OBJECT, read_document
-from sb3_ext.experiment.config.run_config import validated_settings
+from sb3_ext.experiment.config.kinds import validate_flags
 from sb3_ext.experiment.config.sources import SINGLE_ENTRY, choose_entry, read_entries
 from sb3_ext.experiment.displays import claimed_tensorboard_folder
 from sb3_ext.experiment.folder import RunFolder
-from sb3_ext.experiment.loading.trust import vet_run
-from sb3_ext.storage.imports import import_object
+from sb3_ext.experiment.loading.trust import restricted_imports, vet_run
+from sb3_ext.storage.imports import import_modules
 from sb3_ext.storage.known import UntrustedError
 
 logger = logging.getLogger("sb3_ext")
@@ -36,16 +36,26 @@ def saved_config(folder: RunFolder, trust: bool, **settings: Any) -> RunConfig:
     saved = {key: value for key, value in flags.items() if key in RunSettings.model_fields}
     if saved.get("trained_agent") and checkpoints_in(folder.checkpoints):
         saved["trained_agent"] = folder.first_model  # the same network, and it has moved with the run
-    run_settings = validated_settings((saved if trust else _confined(saved, folder)) | settings | {"trust": trust})
+    saved = saved if trust else _confined(saved, folder)
+    run_settings = validate_flags(RunSettings, saved | settings | {"trust": trust})
 
     entry = document.data[SINGLE_ENTRY]
     vet_run(entry, record["env"], run_settings.gym_packages, trust)
-    for package in run_settings.gym_packages:
-        import_object(package)
+    import_modules(run_settings.gym_packages)
     if live_keys := [key for key, value in entry.items() if PYTHON_OBJECT in str(value)]:
         entry.update(_live_values(live_keys, flags.get("conf_file"), record["env"], trust))
     config = RunConfig.from_entry(record["algo"], record["env"], document, SINGLE_ENTRY, run_settings)
     return replace(config, conf_file=flags.get("conf_file")).checked()
+
+
+def needs_trust(folder: RunFolder) -> bool:
+    """Whether resuming would import more than the known libraries."""
+    try:
+        with restricted_imports(trust=False):
+            saved_config(folder, trust=False)
+    except InputError:
+        return True
+    return False
 
 
 def _confined(saved: dict[str, Any], folder: RunFolder) -> dict[str, Any]:

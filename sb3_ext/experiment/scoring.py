@@ -10,7 +10,7 @@ from sb3_ext.experiment.config.recipe import EnvRecipe, TaskRecipe
 from sb3_ext.experiment.env_ids import find_env
 from sb3_ext.experiment.environments import build_env
 from sb3_ext.experiment.evaluation import evaluate
-from sb3_ext.experiment.statistics import TaskScale
+from sb3_ext.experiment.evaluation_results import TaskScale
 
 logger = logging.getLogger("sb3_ext")
 

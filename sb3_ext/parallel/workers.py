@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from sb3_ext.envs.subprocess_env import Reaper
-from sb3_ext.errors import WorkerError
+from sb3_ext.errors import WorkerError, process_ending
 from sb3_ext.parallel.serving import DUMP_STACK, Raised, begin, end, serve, shielding_new_processes
 
 DEFAULT_TIMEOUT = 60.0
@@ -172,9 +172,7 @@ class Workers:
 
     def _died(self, worker: _Worker) -> NoReturn:
         worker.process.join(_SECONDS_TO_END)
-        status = worker.process.exitcode or 0
-        ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        self._fail(f"{worker.name} {ending}.\n{worker.stack()}")
+        self._fail(f"{worker.name} {process_ending(worker.process.exitcode or 0)}.\n{worker.stack()}")
 
     def _hung(self, worker: _Worker) -> NoReturn:
         if DUMP_STACK and worker.process.pid:

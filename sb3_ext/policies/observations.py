@@ -12,14 +12,18 @@ from stable_baselines3.common.utils import is_vectorized_observation
 def as_batch(policy: BasePolicy, observation: Any) -> tuple[Any, bool]:
     """The observations with a batch axis, and whether they had one. Accepts and refuses what SB3's policies do."""
     space = policy.observation_space
-    if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
-        raise ValueError("predict() takes an observation, not the (observation, info) that a Gymnasium reset returns")
+    refuse_reset_result(observation)
     if not isinstance(space, spaces.Dict):
         return _as_batch(space, observation)
     if not isinstance(observation, dict):
         raise ValueError(f"expected a dict observation for {space}")
     parts = {key: _as_batch(space[key], part) for key, part in observation.items()}
     return {key: array for key, (array, _) in parts.items()}, any(is_batch for _, is_batch in parts.values())
+
+
+def refuse_reset_result(observation: Any) -> None:
+    if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+        raise ValueError("predict() takes an observation, not the (observation, info) that a Gymnasium reset returns")
 
 
 def rows_of(observations: Any) -> int:

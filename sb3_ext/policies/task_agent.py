@@ -9,6 +9,7 @@ from stable_baselines3.common.utils import is_vectorized_observation
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.envs.tasks import TaskSet
+from sb3_ext.policies.observations import refuse_reset_result
 
 State = tuple[np.ndarray, ...] | None
 
@@ -36,6 +37,7 @@ class TaskAgent:
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, State]:
+        refuse_reset_result(observation)
         observation = maybe_transpose(np.asarray(observation), self.observation_space)
         is_batch = is_vectorized_observation(observation, self.observation_space)
         rows = [self._tasks.encode(self._index, row) for row in (observation if is_batch else [observation])]

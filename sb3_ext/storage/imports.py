@@ -1,14 +1,31 @@
 """Objects named by an import path. Importing runs code, so a reader of other people's files restricts it here."""
 
-from collections.abc import Callable, Iterator
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from importlib.machinery import PathFinder
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from sb3_ext.errors import InputError
 
-_resolver: ContextVar[Callable[[str], Any]] = ContextVar("resolver", default=resolve_name)
+
+def _resolve_trusted(path: str) -> Any:
+    """The working folder may be a stranger's, so it joins `sys.path` only once the user has named a module in it."""
+    try:
+        return resolve_name(path)
+    except ModuleNotFoundError as error:
+        top, here = re.split("[.:]", path)[0], str(Path.cwd())
+        if error.name != top or PathFinder.find_spec(top, [here]) is None:
+            raise
+    sys.path.append(here)  # for good, since the module's own imports and worker processes need it too
+    return resolve_name(path)
+
+
+_resolver: ContextVar[Callable[[str], Any]] = ContextVar("resolver", default=_resolve_trusted)
 
 
 class ImportPathError(InputError):
@@ -27,6 +44,14 @@ def import_object(path: str) -> Any:
         raise
     except (ImportError, AttributeError, ValueError) as error:
         raise ImportPathError(f"cannot import {path!r}: {error}") from error
+
+
+def import_modules(names: Iterable[str]) -> None:
+    for name in names:
+        if name.endswith(".py") or "/" in name:
+            module = name.removesuffix(".py").strip("./").replace("/", ".")
+            raise ImportPathError(f"{name!r} is a path. Give the module's name, as in: import {module}")
+        import_object(name)
 
 
 @contextmanager

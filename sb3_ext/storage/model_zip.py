@@ -12,7 +12,7 @@ from sb3_ext.storage.archives import read_archive
 from sb3_ext.storage.arrays import read_tensors
 from sb3_ext.storage.descriptions import describe
 
-SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
+SCHEDULED_KEYS = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 # Setting a model up makes these again. A stored `env` could also be an id that names a module to import.
 _REMADE = {
     *("lr_schedule", "exploration_schedule", "delta_std_schedule"),
@@ -74,7 +74,7 @@ def _read_attribute(saved: SavedModel, name: str, value: Any, trust: bool) -> No
     except (ValueError, TypeError) as error:
         raise InputError(f"{name} is damaged: {error}") from error
     # A schedule can be rebuilt, and bytecode from another Python can crash this one: not even trust runs it.
-    is_stored_function = name in SCHEDULES and b"cloudpickle" in pickled
+    is_stored_function = name in SCHEDULED_KEYS and b"cloudpickle" in pickled
     try:
         saved.attributes[name] = pickles.loads(pickled, trust and not is_stored_function)
     except InputError as error:

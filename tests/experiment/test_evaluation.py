@@ -8,8 +8,8 @@ from sb3_ext.experiment import environments
 from sb3_ext.experiment.config import EnvRecipe, load_config
 from sb3_ext.experiment.environments import build_env
 from sb3_ext.experiment.evaluation import evaluate
+from sb3_ext.experiment.evaluation_results import TaskScale
 from sb3_ext.experiment.scoring import task_scales
-from sb3_ext.experiment.statistics import TaskScale
 from tests.experiment import toy_envs  # noqa: F401
 
 

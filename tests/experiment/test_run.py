@@ -86,7 +86,7 @@ def test_the_best_model_has_the_statistics_of_its_moment(tmp_path):
 
 
 def test_evaluating_does_not_change_training(tmp_path, monkeypatch):
-    monkeypatch.setattr("sb3_ext.experiment.environments.plays_deterministically", lambda recipe: False)
+    monkeypatch.setattr("sb3_ext.experiment.evaluation._plays_deterministically", lambda recipe: False)
     built = [Run(walk(tmp_path, "qrdqn", {"learning_starts": 8}, eval_freq=every)) for every in (0, 10)]
     runs = [run.train() for run in built]
     assert torch.equal(*(weights(run.folder.final_model) for run in runs))

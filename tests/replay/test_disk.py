@@ -1,6 +1,5 @@
 import errno
 import json
-import re
 import tracemalloc
 from copy import deepcopy
 from pathlib import Path
@@ -377,11 +376,3 @@ def test_the_sheet_does_not_disturb_training(tmp_path):
         return model.learn(24, reset_num_timesteps=False)
 
     assert_same_weights(trained(True), trained(False))
-
-
-def test_the_documented_programs_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs/replay.md").read_text(encoding="utf-8")
-    for program in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(program, {})
-    assert Path("replay.h5").exists() and Path("batch.png").exists()

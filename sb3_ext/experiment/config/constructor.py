@@ -9,12 +9,13 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.errors import InputError, OptionError, did_you_mean
-from sb3_ext.experiment.config.hyperparameters import SCHEDULED_KEYS, validated_arguments
+from sb3_ext.experiment.config.hyperparameters import validated_arguments
 from sb3_ext.experiment.config.names import import_class, resolve_names
 from sb3_ext.experiment.registry import keyword_parameters
 from sb3_ext.networks.small_cnn import SMALLEST_NATURE_SIDE, fitted_to_grid
 from sb3_ext.rules.schedules import ProgressSchedule
 from sb3_ext.storage.imports import is_import_path
+from sb3_ext.storage.model_zip import SCHEDULED_KEYS
 
 if TYPE_CHECKING:
     from sb3_ext.experiment.config.run_config import RunConfig

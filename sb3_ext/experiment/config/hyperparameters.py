@@ -22,10 +22,11 @@ from sb3_ext.experiment.config.kinds import (
     validate,
 )
 from sb3_ext.experiment.config.recipe import ENV_KEYS, Calls, Kwargs, Section
-from sb3_ext.experiment.registry import keyword_parameters
+from sb3_ext.experiment.config.settings import RunSettings
+from sb3_ext.experiment.registry import ALGORITHMS, algorithm_class, keyword_parameters
 from sb3_ext.rules.schedules import parse_schedule
+from sb3_ext.storage.model_zip import SCHEDULED_KEYS
 
-SCHEDULED_KEYS = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 _SET_BY_FLAGS = {
     "seed": "--seed",
     "device": "--device",
@@ -125,6 +126,17 @@ def validated_arguments(
     }
 
 
+def _misplaced(key: str, algorithm: type[BaseAlgorithm]) -> OptionError | None:
+    """For a key that is spelt right, but belongs elsewhere."""
+    if any(key in keyword_parameters(policy) for policy in algorithm.policy_aliases.values()):
+        return OptionError(key, "is a setting of the policy. Put it under policy_kwargs.")
+    if key in RunSettings.model_fields:
+        return OptionError(key, f"is not a hyperparameter. Use the flag --{key.replace('_', '-')}.")
+    if others := [name for name in ALGORITHMS if key in keyword_parameters(algorithm_class(name))]:
+        return OptionError(key, f"is no setting of {algorithm.__name__}, but of --algo {', '.join(others)}")
+    return None
+
+
 def constructor_options(algorithm: type[BaseAlgorithm], entry: Mapping[str, Any]) -> dict[str, Any]:
     """The entry's arguments for the constructor, validated and still plain data."""
     parameters = {
@@ -138,7 +150,7 @@ def constructor_options(algorithm: type[BaseAlgorithm], entry: Mapping[str, Any]
         if key in _SET_BY_FLAGS:
             raise OptionError(key, f"is not a hyperparameter. Use the flag {_SET_BY_FLAGS[key]}.")
         if key not in parameters:
-            raise unknown_key(str(key), {*parameters, *own_keys})
+            raise _misplaced(str(key), algorithm) or unknown_key(str(key), {*parameters, *own_keys})
     for key in SCHEDULED_KEYS:
         if key in options and not (options[key] is None and parameters[key].default is None):
             parse_schedule(key, options[key])

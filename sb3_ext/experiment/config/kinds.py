@@ -1,7 +1,7 @@
 """Kinds of value for the schemas, and pydantic's errors in the words of a config."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -15,7 +15,7 @@ from pydantic import (
     WrapValidator,
 )
 
-from sb3_ext.errors import OptionError, did_you_mean
+from sb3_ext.errors import InputError, OptionError, did_you_mean
 from sb3_ext.experiment.config.expressions import EXPONENT_NUMBER, exponent_number
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -73,6 +73,14 @@ def validate_model(schema: type[Model], value: Any, key: str = "") -> Model:
         return schema.model_validate(value)
     except ValidationError as error:
         raise _option_error(error, key, schema.model_fields) from None
+
+
+def validate_flags(schema: type[Model], values: Mapping[str, Any]) -> Model:
+    """For settings that are also a command's flags, which an error then names."""
+    try:
+        return validate_model(schema, values)
+    except OptionError as error:
+        raise InputError(f"--{error.key.replace('_', '-')}: {error.reason}") from error
 
 
 def _option_error(error: ValidationError, prefix: str, known: Iterable[str]) -> OptionError:

@@ -1,5 +1,6 @@
 """One run, fully described and validated."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,14 +15,14 @@ from sb3_ext.experiment.config.atari import frame_skip_fix
 from sb3_ext.experiment.config.checks import CHECKS
 from sb3_ext.experiment.config.documents import Document
 from sb3_ext.experiment.config.hyperparameters import Training, constructor_options
-from sb3_ext.experiment.config.kinds import validate_model
+from sb3_ext.experiment.config.kinds import validate_flags, validate_model
 from sb3_ext.experiment.config.overrides import apply_overrides, parse_expression_keys, without_rivals
 from sb3_ext.experiment.config.recipe import EnvRecipe
 from sb3_ext.experiment.config.settings import RunSettings
 from sb3_ext.experiment.config.sources import choose_entry, read_entries, shipped_file
 from sb3_ext.experiment.env_ids import find_env
 from sb3_ext.experiment.registry import ALGORITHMS, algorithm_class, algorithm_name, keyword_parameters
-from sb3_ext.storage.imports import import_object
+from sb3_ext.storage.imports import import_modules
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,11 @@ class RunConfig:
     def algorithm(self) -> type[BaseAlgorithm]:
         return algorithm_class(self.algo)
 
+    @property
+    def algo_name(self) -> str:
+        """Fit for a folder's name, also where `algo` is an import path."""
+        return re.split("[.:]", self.algo)[-1].lower()
+
     @cached_property
     def options(self) -> dict[str, Any]:
         """The part of `hyperparams` that goes to the algorithm's constructor."""
@@ -83,7 +89,7 @@ class RunConfig:
         return replace(changed, hyperparams=hyperparams).checked()
 
     def with_settings(self, **settings: Any) -> "RunConfig":
-        return replace(self, settings=validated_settings(dict(self.settings) | settings))
+        return replace(self, settings=validate_flags(RunSettings, dict(self.settings) | settings))
 
     def checked(self) -> "RunConfig":
         """This config, once everything that can be known without building the env has been found right."""
@@ -121,13 +127,6 @@ class RunConfig:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
 
-def validated_settings(settings: Mapping[str, Any]) -> RunSettings:
-    try:
-        return validate_model(RunSettings, settings)
-    except OptionError as error:
-        raise InputError(f"--{error.key.replace('_', '-')}: {error.reason}") from error
-
-
 def load_config(
     algo: str,
     env: str,
@@ -136,9 +135,8 @@ def load_config(
     **settings: Any,
 ) -> RunConfig:
     """The entry for `env` in `conf_file`, by default the shipped one, under `overrides` and the `RunSettings` given."""
-    run_settings = validated_settings(settings)
-    for package in run_settings.gym_packages:
-        import_object(package)
+    run_settings = validate_flags(RunSettings, settings)
+    import_modules(run_settings.gym_packages)
     algorithm = algorithm_class(algo)
     document = read_entries(conf_file or shipped_file(algorithm))
     name = choose_entry(document, env)

@@ -4,6 +4,7 @@ import logging
 import re
 import runpy
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import sb3_ext
@@ -85,5 +86,6 @@ def choose_entry(document: Document, env_id: str) -> str:
             if wanted != "atari":
                 logger.warning(f"{document.name} has no entry for {env_id}, so its entry {names[wanted]!r} is used.")
             return names[wanted]
-    hint = did_you_mean(env_id, document.data) or " Add one, or a 'default' entry."
+    own = shorten(", ".join(document.data), 100, placeholder=" ...")
+    hint = did_you_mean(env_id, document.data) or f" Add one or a 'default' entry, or give as --env one of: {own}"
     raise InputError(f"{document.name}: no entry for {env_id}.{hint}")

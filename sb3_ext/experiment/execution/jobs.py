@@ -10,9 +10,9 @@ import torch
 from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.errors import InputError, NonFiniteError
 from sb3_ext.experiment.config import RunConfig
+from sb3_ext.experiment.evaluation_results import Evaluation
 from sb3_ext.experiment.folder import RunFolder
 from sb3_ext.experiment.run import Run
-from sb3_ext.experiment.statistics import Evaluation
 from sb3_ext.experiment.tracking import Tracking, track
 
 

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import cloudpickle
 
+from sb3_ext.errors import process_ending
 from sb3_ext.experiment.execution.jobs import Job, Outcome, Supervisor
 from sb3_ext.experiment.execution.workers import Worker, WorkerLostError, supervise
 
@@ -56,9 +57,7 @@ class ProcessWorker(Worker):
             reply = pickle.load(self._process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             self.close()
-            status = self._process.returncode
-            ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-            raise WorkerLostError(f"its worker {ending}") from None
+            raise WorkerLostError(f"its worker {process_ending(self._process.returncode)}") from None
         return pickle.loads(reply)
 
     def stop(self) -> None:

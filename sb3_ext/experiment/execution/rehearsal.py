@@ -4,6 +4,7 @@ from contextlib import closing
 
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.config import RunConfig
+from sb3_ext.experiment.environments import env_misuse
 from sb3_ext.experiment.logs import check_tensorboard
 from sb3_ext.experiment.models import check_fit, training_env
 
@@ -18,3 +19,5 @@ def rehearse(config: RunConfig) -> None:
         raise
     except Exception:
         return  # a fault in the env's own code: each run that meets it reports it, with the traceback
+    if misuse := env_misuse(config.recipe):
+        raise InputError(misuse)

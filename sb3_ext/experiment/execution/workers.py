@@ -8,8 +8,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from sb3_ext.experiment.env_ids import find_env
+from sb3_ext.experiment.evaluation_results import Evaluation
 from sb3_ext.experiment.execution.jobs import Job, Outcome, Supervisor, carry_out
-from sb3_ext.experiment.statistics import Evaluation
 from sb3_ext.storage.imports import import_object
 
 Exchange = Callable[[Any], Any]

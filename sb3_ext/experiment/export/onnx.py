@@ -15,6 +15,7 @@ from sb3_ext.experiment.export.graph import ActingGraph
 from sb3_ext.experiment.loading import Agent
 from sb3_ext.experiment.loading.goals import joins_goal
 from sb3_ext.experiment.loading.notices import notice
+from sb3_ext.policies.distribution_checks import unchecked_distributions
 from sb3_ext.storage.atomic import atomic_write
 
 
@@ -61,14 +62,12 @@ def _converted(graph: ActingGraph, batch_size: int, any_batch: bool) -> Any:
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    """Without the distributions' checks of values, which cannot be traced, and the exporter's chatter."""
-    validates, logger = torch.distributions.Distribution._validate_args, logging.getLogger("torch.onnx")
+    """Without the exporter's chatter."""
+    logger = logging.getLogger("torch.onnx")
     level = logger.level
-    torch.distributions.Distribution.set_default_validate_args(False)
     logger.setLevel(logging.ERROR)
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with torch.no_grad(), unchecked_distributions(), warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        torch.distributions.Distribution.set_default_validate_args(validates)
         logger.setLevel(level)

@@ -14,7 +14,7 @@ from sb3_ext.experiment.loading.notices import notice
 from sb3_ext.experiment.registry import keyword_parameters
 from sb3_ext.rules.schedules import Clocks, Constant, Linear, ProgressSchedule, parse_schedule
 from sb3_ext.storage.atomic import atomic_write
-from sb3_ext.storage.model_zip import SCHEDULES
+from sb3_ext.storage.model_zip import SCHEDULED_KEYS
 
 _ALWAYS_KEPT = {"observation_space", "action_space", "n_envs"}
 
@@ -42,8 +42,10 @@ def export_stock(stored: StoredAgent, path: Path) -> list[Path]:
     if agent.normalizer is None:
         return [path]
     statistics = path.with_name(f"{path.stem}_vecnormalize.pkl")
+    agent.normalizer.training = agent.normalizer.norm_reward = False
     with atomic_write(statistics) as file:
         pickle.dump(agent.normalizer, file)
+    notice(f"the exported model expects VecNormalize.load({str(statistics)!r}, env), whose statistics are frozen")
     return [path, statistics]
 
 
@@ -62,7 +64,7 @@ def _stock_attributes(model: BaseAlgorithm, stock: type, saved: dict[str, Any]) 
     names = (vars(blank).keys() | _ALWAYS_KEPT) & saved.keys()
     attributes = {name: saved[name] for name in names}
     attributes |= {"policy_class": policy, "verbose": model.verbose}
-    attributes |= {name: _stock_schedule(name, attributes[name], model) for name in SCHEDULES if name in names}
+    attributes |= {name: _stock_schedule(name, attributes[name], model) for name in SCHEDULED_KEYS if name in names}
     if _is_ours(attributes.get("replay_buffer_class")):
         attributes |= {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
 

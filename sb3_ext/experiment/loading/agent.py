@@ -11,6 +11,7 @@ from sb3_ext.errors import InputError
 from sb3_ext.experiment.loading.frames import FrameMemory
 from sb3_ext.experiment.loading.goals import join_goal, joins_goal
 from sb3_ext.experiment.loading.surroundings import Surroundings
+from sb3_ext.policies.observations import refuse_reset_result
 
 
 class Agent:
@@ -46,6 +47,7 @@ class Agent:
 
         An agent that stacks frames remembers the earlier ones until `episode_start` or `reset()`.
         """
+        refuse_reset_result(observation)
         if not isinstance(observation, dict):
             observation = np.asarray(observation)
         if self.normalizer is not None:

@@ -2,11 +2,10 @@
 
 from sb3_ext.algorithms.extension import MODEL_FORMAT
 from sb3_ext.errors import InputError
-from sb3_ext.experiment.registry import ALGORITHMS
+from sb3_ext.experiment.registry import NAME_OF_CLASS
 from sb3_ext.storage.model_zip import SavedModel
 
 FORMAT_ATTRIBUTE = "sb3_ext_format"
-_BY_CLASS = {path.partition(":")[2]: name for name, path in ALGORITHMS.items()}
 
 
 def check_format(saved: SavedModel) -> None:
@@ -21,7 +20,7 @@ def check_format(saved: SavedModel) -> None:
 
 def infer_algorithm(saved: SavedModel) -> str:
     """Its name in the registry."""
-    if name := _BY_CLASS.get(str(saved.attributes.get(FORMAT_ATTRIBUTE, {}).get("algorithm"))):
+    if name := NAME_OF_CLASS.get(str(saved.attributes.get(FORMAT_ATTRIBUTE, {}).get("algorithm"))):
         return name
     has = {*saved.attributes, *saved.unread}
     networks = {str(key).partition(".")[0] for key in saved.parameters["policy"]}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from sb3_ext.errors import InputError
-from sb3_ext.experiment.folder import RECORD, RunFolder, env_folder_name
+from sb3_ext.experiment.folder import RECORD, STUDY_RECORD, RunFolder, env_folder_name
 from sb3_ext.experiment.loading import hub
 from sb3_ext.experiment.loading.from_checkpoint import is_whole
 from sb3_ext.experiment.loading.notices import notice
@@ -60,6 +60,8 @@ def find_run(root: Path, algo: str, env_id: str, number: int = 0) -> Path:
 
 
 def _choose_model(folder: Path, best: bool, checkpoint: Checkpoint) -> Path:
+    if (folder / STUDY_RECORD).is_file():
+        raise InputError(f"{folder} is a study. Train its best.yml, or name one of its runs, in finalists/ or trials/.")
     best_model = folder / "best_model.zip"
     if best and not best_model.is_file():
         raise InputError(f"{folder} has no best_model.zip")

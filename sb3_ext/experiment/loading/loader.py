@@ -24,7 +24,7 @@ from sb3_ext.experiment.loading.stored_run import StoredRun, read_run
 from sb3_ext.experiment.loading.surroundings import Surroundings, is_atari_screen
 from sb3_ext.experiment.loading.training import read_normalizer
 from sb3_ext.experiment.loading.upgrades import release
-from sb3_ext.experiment.registry import algorithm_class, keyword_parameters
+from sb3_ext.experiment.registry import LIBRARIES, algorithm_class, keyword_parameters
 from sb3_ext.replay.storage import replay_bytes
 from sb3_ext.storage.imports import is_import_path
 from sb3_ext.storage.known import UntrustedError
@@ -32,7 +32,7 @@ from sb3_ext.storage.model_zip import SavedModel
 from sb3_ext.storage.pickles import error_in
 
 _TOKEN_BUFFER = 1000
-_LIBRARIES = tuple(f"{library}{mark}" for library in ("sb3_ext", "stable_baselines3", "sb3_contrib") for mark in ".:")
+_LIBRARY_PREFIXES = tuple(f"{library}{mark}" for library in LIBRARIES for mark in ".:")
 
 
 def load(
@@ -122,7 +122,7 @@ def open_agent(
 
 def _algorithm_of(run: StoredRun, saved: SavedModel, trust: bool) -> str:
     """The zip knows best: the zoo's `her` names no algorithm. Only a user's own class is taken from the run."""
-    if run.algo is None or not is_import_path(run.algo) or run.algo.startswith(_LIBRARIES):
+    if run.algo is None or not is_import_path(run.algo) or run.algo.startswith(_LIBRARY_PREFIXES):
         return infer_algorithm(saved)
     if not trust:
         raise UntrustedError(f"{saved.name}: the algorithm {run.algo!r} is not one of the known classes")

@@ -7,7 +7,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ext.experiment.loading.notices import notice
 from sb3_ext.storage.descriptions import Record
-from sb3_ext.storage.model_zip import SCHEDULES, SavedModel
+from sb3_ext.storage.model_zip import SCHEDULED_KEYS, SavedModel
 
 _MAX_WRAPPING = 8
 
@@ -16,7 +16,7 @@ def rebuild_schedules(saved: SavedModel, config: Mapping[str, Any], given: Mappi
     """`given` are the options that replace stored ones anyway."""
     # A model that the zoo's `enjoy` loaded and saved again has had its rate replaced by 0.
     zeroed = ["learning_rate"] if saved.attributes.get("learning_rate") == 0 and config.get("learning_rate") else []
-    for name in [*(name for name in SCHEDULES if name in saved.unread), *zeroed]:
+    for name in [*(name for name in SCHEDULED_KEYS if name in saved.unread), *zeroed]:
         saved.unread.pop(name, None)
         schedule = _from_config(config.get(name))
         if schedule is None:

@@ -21,7 +21,7 @@ from sb3_ext.experiment.loading.notices import notice
 from sb3_ext.experiment.loading.stored_run import StoredRun
 from sb3_ext.experiment.loading.successors import AS_BEFORE, successor_of
 from sb3_ext.experiment.loading.trust import restricted_imports, vet_run
-from sb3_ext.storage.imports import import_object
+from sb3_ext.storage.imports import import_modules
 
 _ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
 
@@ -84,8 +84,7 @@ class Surroundings:
             find_env(bare_id(env_id))
         if bare_id(env_id) not in gymnasium.registry and successor_of(bare_id(env_id)) is None:
             vet_run({}, env_id, self.run.gym_packages, self.trust)
-            for module in filter(None, [*self.run.gym_packages, env_id.rpartition(":")[0]]):
-                import_object(module)
+            import_modules(filter(None, [*self.run.gym_packages, env_id.rpartition(":")[0]]))
         return bare_id(env_id)
 
     def _usual_config(self, env_id: str) -> Mapping[str, Any]:

@@ -17,7 +17,7 @@ from sb3_ext.experiment.loading.trust import restricted_imports
 from sb3_ext.experiment.registry import algorithm_name, keyword_parameters
 from sb3_ext.rules.choices import build_choice
 from sb3_ext.rules.distributions import DISTRIBUTIONS, ValueDistribution
-from sb3_ext.storage.model_zip import SCHEDULES, SavedModel
+from sb3_ext.storage.model_zip import SCHEDULED_KEYS, SavedModel
 from sb3_ext.storage.pickles import read_pickle
 
 _NORMALIZER_STATE = {"observation_space", "norm_obs", "norm_reward", "ret_rms", "clip_obs", "epsilon"}
@@ -40,7 +40,7 @@ def load_for_training(
     source: str | Path, algorithm: type[BaseAlgorithm], env: VecEnv, *, trust: bool = False, **options: Any
 ) -> BaseAlgorithm:
     """A new model, made from `options`, with the saved policy and its weights."""
-    saved = open_model(locate(source), {}, trust, given=dict.fromkeys(SCHEDULES))
+    saved = open_model(locate(source), {}, trust, given=dict.fromkeys(SCHEDULED_KEYS))
     inherited = _inherited_options(saved, algorithm)
     if "distribution" in inherited.keys() - options.keys():
         with restricted_imports(trust):  # the stored choice may be an import path, and only the user's own are free

@@ -23,7 +23,7 @@ _METHOD = (
     '"Beats the first" is the probability that a run scores above one of the first group. A tie counts half.',
     f"Intervals and bands are 95% percentile intervals of {RESAMPLES:,} bootstrap resamples of each task's runs "
     "(Agarwal et al., 2021). With fewer than about ten runs they tend to be too narrow.",
-    f"A curve is the IQM of the runs, each averaged over {BINS} stretches. Past an unfinished run's end it is dashed.",
+    f"A curve is the IQM of the runs, each averaged over {BINS} stretches. It is dashed where a run is missing.",
     "Steps are those of the task alone. Wall time runs from the end of the first episode, without pauses for resuming.",
 )
 

@@ -49,15 +49,20 @@ class Band(NamedTuple):
     has_every_run: np.ndarray
 
     @classmethod
-    def of(cls, curves: Sequence[Curve], finished: Sequence[bool]) -> "Band":
-        """A finished run keeps its last value to the end. An unfinished one counts only as far as it got."""
+    def of(cls, curves: Sequence[Curve], finished: Sequence[bool], from_the_start: bool = True) -> "Band":
+        """A finished run keeps its last value to the end. An unfinished one counts only as far as it got.
+
+        `from_the_start` is for curves whose first value is a mean of what came before it.
+        """
         x = np.unique(np.concatenate([curve.x for curve in curves]))
-        x = x if len(x) <= _GRID_POINTS else np.linspace(x[0], x[-1], _GRID_POINTS)
-        values = np.stack([np.interp(x, *curve) for curve in curves])
+        starts = np.array([x[0] if from_the_start else curve.x[0] for curve in curves])
         ends = np.where(finished, np.inf, [curve.x[-1] for curve in curves])
-        n_present = (x <= ends[:, None]).sum(axis=0)
-        values, lines = values[np.argsort(-ends)], np.empty((3, len(x)))  # the longest runs first
-        for n in np.unique(n_present):
-            lines[:, n_present == n] = pointwise_iqm(values[:n, n_present == n])
+        x = x if len(x) <= _GRID_POINTS else np.linspace(x[0], x[-1], _GRID_POINTS)
+        present = (starts[:, None] <= x) & (x <= ends[:, None])  # [runs, points]
+        x, present = x[present.any(axis=0)], present[:, present.any(axis=0)]
+        values, lines = np.stack([np.interp(x, *curve) for curve in curves]), np.empty((3, len(x)))
+        for runs in np.unique(present, axis=1).T:
+            points = (runs == present.T).all(axis=1)
+            lines[:, points] = pointwise_iqm(values[np.ix_(runs, points)])
         middle, low, high = lines
-        return cls(x, middle, low, high, n_present == len(curves))
+        return cls(x, middle, low, high, present.sum(axis=0) == len(curves))

@@ -121,14 +121,15 @@ def _draw_group(axes: Axes, group: Group, task: str, kind: Kind, colour: str) ->
     if not (runs := [run for run in group.runs if (task, kind) in run.curves]):
         return
     curves, finished = [run.curves[task, kind] for run in runs], [run.is_finished for run in runs]
-    band = Band.of(curves, finished)
+    band = Band.of(curves, finished, from_the_start=kind is not Kind.EVALUATION)
     style: dict[str, Any] = {"color": colour, "lw": 0.7 if colour == _GREY else 1.6, "zorder": 3 - (colour == _GREY)}
     style |= {"marker": "o", "ms": 3.5} if len(band.x) <= 12 else {}
-    n_whole = int(band.has_every_run.sum())
-    axes.plot(band.x[:n_whole], band.middle[:n_whole], ls=":" if kind is Kind.SHAPED_RETURN else "-", **style)
-    if n_whole < len(band.x):
+    whole = band.has_every_run
+    axes.plot(band.x[whole], band.middle[whole], ls=":" if kind is Kind.SHAPED_RETURN else "-", **style)
+    if not whole.all():
         style["lw"] *= 0.7
-        axes.plot(band.x[n_whole - 1 :], band.middle[n_whole - 1 :], ls="--", **style)
+        dashed = np.convolve(~whole, [True] * 3)[1:-1]  # with its neighbours, to meet the solid line
+        axes.plot(band.x, np.where(dashed, band.middle, np.nan), ls="--", **style)
     if len(runs) > 1 and colour != _GREY:
         if len(band.x) > 1:
             axes.fill_between(band.x, band.low, band.high, color=colour, alpha=0.16, lw=0)

@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sb3_ext.errors import InputError
-from sb3_ext.experiment.folder import RECORD
-
-STUDY_RECORD = "study.json"
+from sb3_ext.experiment.folder import RECORD, STUDY_RECORD
 
 
 class Found(NamedTuple):

@@ -37,13 +37,13 @@ class Group:
 
 
 def group_runs(runs: Iterable[ReportedRun], finalists: Mapping[Path, str]) -> list[Group]:
-    """`finalists` names the runs that a study made on fresh seeds. A group of those alone takes that name."""
+    """`finalists` names the runs that a study made on fresh seeds. They chose its winner, so they stay apart."""
     by_config: defaultdict[object, list[ReportedRun]] = defaultdict(list)
     for run in runs:
-        by_config[run.algo, run.env, frozenset(run.settings.items())].append(run)
+        by_config[run.algo, run.env, frozenset(run.settings.items()), finalists.get(run.path)].append(run)
     groups, by_algo = [Group(members) for members in by_config.values()], defaultdict(list)
     for group in groups:
-        if all(run.path in finalists for run in group.runs):
+        if group.first.path in finalists:
             group.label = finalists[group.first.path]
         else:
             by_algo[group.first.algo].append(group)
@@ -69,12 +69,18 @@ def by_task(groups: Iterable[Group]) -> dict[str, list[Group]]:
 def _label(algo: str, groups: Sequence[Group]) -> None:
     """By the settings that vary on some task. What only varies from task to task is each task's tuning."""
     keys = dict.fromkeys(key for rivals in by_task(groups).values() for key in differing_keys(rivals))
-    numbers: dict[str, int] = {}
+    long: defaultdict[str, list[Group]] = defaultdict(list)
     for group in groups:
         settings = group.first.settings
-        label = " ".join([algo, *(f"{key}:{settings[key]}" for key in keys if key in settings)])
-        is_long = len(label) > LONGEST_LABEL
-        group.label = f"{algo} #{numbers.setdefault(label, len(numbers) + 1)}" if is_long else label
+        group.label = " ".join([algo, *(f"{key}:{settings[key]}" for key in keys if key in settings)])
+        if len(group.label) > LONGEST_LABEL:
+            long[group.label].append(group)
+    files = [members[0].first.conf_file for members in long.values()]
+    for number, (members, file) in enumerate(zip(long.values(), files, strict=True), start=1):
+        by_file = f"{algo} {'/'.join(Path(file).parts[-2:])}"
+        is_telling = file and files.count(file) == 1 and len(by_file) <= LONGEST_LABEL
+        for group in members:
+            group.label = by_file if is_telling else f"{algo} #{number}"
 
 
 def _tell_apart(groups: Sequence[Group]) -> None:

@@ -1,12 +1,14 @@
 """One run folder, ours or the zoo's, as a report sees it."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sb3_ext.errors import InputError
+from sb3_ext.experiment.env_ids import bare_id
 from sb3_ext.experiment.folder import METRICS, RECORD, RunFolder
 from sb3_ext.experiment.metric_rows import POLICY_LOSS_KEYS, VALUE_LOSS_KEYS, is_drawable, training_return_key
 from sb3_ext.experiment.reports.curves import Curve, Kind
@@ -37,10 +39,12 @@ class ReportedRun:
     budget: int
     settings: dict[str, str]
     tasks: list[str]
+    conf_file: str
     steps: int = 0
     seconds: float | None = None
     curves: dict[tuple[str, Kind], Curve] = field(default_factory=dict)
     scores: dict[str, Score] = field(default_factory=dict)
+    success_rates: dict[str, float] = field(default_factory=dict)  # of the final evaluation, where the env reports it
 
     @property
     def is_finished(self) -> bool:
@@ -58,8 +62,9 @@ def read_run(path: Path, notes: list[str]) -> ReportedRun:
     record, config, flags = _describe_ours(path, notes) if is_ours else _describe_the_zoos(path)
     named = list(map(str, config["tasks"])) if isinstance(config.get("tasks"), list | tuple | dict) else []
     settings = flat_settings(config | {"n_timesteps": record["n_timesteps"]}, flags)
-    algo, env, status, budget = (record[key] for key in ("algo", "env", "status", "n_timesteps"))
-    run = ReportedRun(path, algo, env, record.get("seed"), status, budget, settings, named or [env])
+    algo, env, status, budget = record["algo"], bare_id(record["env"]), record["status"], record["n_timesteps"]
+    conf_file = str(flags.get("conf_file") or "")
+    run = ReportedRun(path, algo, env, record.get("seed"), status, budget, settings, named or [env], conf_file)
 
     keys = [_metric_keys(task) for task in named] or [_metric_keys(None)]
     wanted = {key for of_task in keys for choices in of_task.values() for key in choices}
@@ -81,7 +86,10 @@ def read_run(path: Path, notes: list[str]) -> ReportedRun:
     for index, task in enumerate(run.tasks):
         _add_metrics(run, task, metrics, keys[index])
         _add_training(run, task, episodes, metrics.get(_ELAPSED))
-        _add_evaluations(run, task, evaluations.get(index), _final_return(record, task if named else None))
+        final = partial(_of_final_evaluation, record, task if named else None)
+        _add_evaluations(run, task, evaluations.get(index), final("mean_return"))
+        if (success_rate := final("success_rate")) is not None:
+            run.success_rates[task] = success_rate
     for kind, key in _SHAPING_KEYS.items():
         if key in metrics:  # over all tasks
             run.curves[run.env, kind] = Curve.smoothed(*metrics[key])
@@ -176,8 +184,8 @@ def _add_evaluations(run: ReportedRun, task: str, periodic: Curve | None, final:
         run.scores[task] = Score(float(returns[-1]), "last evaluation" if final is None else "final evaluation")
 
 
-def _final_return(record: dict[str, Any], task: str | None) -> float | None:
+def _of_final_evaluation(record: dict[str, Any], task: str | None, name: str) -> float | None:
     value = record
-    for key in ("final_evaluation", *(() if task is None else ("tasks", task)), "mean_return"):
+    for key in ("final_evaluation", *(() if task is None else ("tasks", task)), name):
         value = value.get(key, {}) if isinstance(value, dict) else {}
     return value if is_drawable(value) else None

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sb3_ext.errors import InputError
+from sb3_ext.experiment.folder import STUDY_RECORD
 from sb3_ext.experiment.metric_rows import is_drawable
-from sb3_ext.experiment.reports.finding import STUDY_RECORD
 from sb3_ext.experiment.reports.runs import ReportedRun
 
 NEWEST_FORMAT = 1

@@ -16,6 +16,7 @@ _RANKING = ("IQM", "95% interval", "Beats the first")
 
 def scores_table(tasks: Mapping[str, Sequence[Group]], rankings: Mapping[str, Sequence[Contender]]) -> Table:
     rows, marked = [], []
+    has_success = any(run.success_rates for groups in tasks.values() for group in groups for run in group.runs)
     for task, groups in tasks.items():
         ranking = {each.groups[0]: each for each in rankings[task]}
         for group in [*ranking, *(each for each in groups if each not in ranking and task in each.first.tasks)]:
@@ -24,9 +25,13 @@ def scores_table(tasks: Mapping[str, Sequence[Group]], rankings: Mapping[str, Se
             figures = [""] * 4
             if group in ranking:
                 figures = [_number(fmean(group.scores(task))), *_ranking_cells(ranking[group], rankings[task][0])]
+            if has_success:
+                rates = [run.success_rates[task] for run in group.runs if task in run.success_rates]
+                figures.append(f"{fmean(rates):.2f}" if rates else "")
             rows.append([task, group.label, group.size, steps, *figures, ", ".join(sources)])
             marked.append(not all(run.is_finished for run in group.runs))
-    return Table(["Task", "Group", "Runs", "Steps", "Mean", *_RANKING, "Score from"], rows, marked)
+    header = ["Task", "Group", "Runs", "Steps", "Mean", *_RANKING, *["Success rate"] * has_success, "Score from"]
+    return Table(header, rows, marked)
 
 
 def overall_table(ranking: Sequence[Contender]) -> Table:

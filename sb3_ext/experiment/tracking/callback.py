@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from sb3_ext.callbacks.periodic import LightCallback
+from sb3_ext.callbacks.periodic import StatelessCallback
 from sb3_ext.experiment.registry import keyword_parameters
 from sb3_ext.experiment.tracking.session import Session, say_how_to_sync
 from sb3_ext.experiment.tracking.settings import Tracking
@@ -14,7 +14,7 @@ from sb3_ext.experiment.tracking.writer import WandbWriter, weights_of
 _PLAIN = (bool, int, float, str, list, tuple, dict)
 
 
-class WandbCallback(LightCallback):
+class WandbCallback(StatelessCallback):
     """Sends all that the model logs to one W&B run, which a later `learn` with the same callback continues.
 
     `settings` are those of `Tracking`. W&B's files go in `folder/wandb`.
@@ -26,12 +26,6 @@ class WandbCallback(LightCallback):
         self._writer: WandbWriter | None = None
         if self._tracking.video:
             raise TypeError("video needs a run's evaluations. Here, log SB3's Video from a callback of your own.")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
 
     def _on_training_start(self) -> None:
         self._detach(failed=True)  # an error ends `learn` without a word to its callbacks

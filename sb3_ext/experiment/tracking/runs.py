@@ -14,8 +14,8 @@ from stable_baselines3.common.logger import KVWriter
 
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.config import RunConfig
-from sb3_ext.experiment.environments import build_env, plays_deterministically
-from sb3_ext.experiment.evaluation import evaluate
+from sb3_ext.experiment.environments import build_env
+from sb3_ext.experiment.evaluation import evaluate, manner_of_play
 from sb3_ext.experiment.folder import RunFolder, env_folder_name
 from sb3_ext.experiment.plain_data import plain
 from sb3_ext.experiment.run import Run
@@ -99,8 +99,8 @@ class _RunTracker(WandbWriter, Tracker):
             env_kwargs = (config.settings.eval_env_kwargs or {}) | {"render_mode": "rgb_array"}
             env = build_env(recipe, env_kwargs=env_kwargs, normalizer=deepcopy(model.get_vec_normalize_env()))
             with closing(env), recorded(env, path) as filmed:
-                greedy, tasks = plays_deterministically(recipe), task_scales(recipe)
-                evaluate(model, filmed, episodes=1, deterministic=greedy, seed=seed, tasks=tasks)
+                manner = manner_of_play(recipe, config.training.evaluation.epsilon)
+                evaluate(model, filmed, episodes=1, seed=seed, tasks=task_scales(recipe), **manner)
             return {"eval/video": wandb.Video(str(path), format="mp4")}
         return {}
 

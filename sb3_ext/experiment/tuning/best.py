@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+from optuna.trial import FrozenTrial
 
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.config.documents import PYTHON_OBJECT, dump_yaml
@@ -29,7 +30,7 @@ def write_best(winner: Finalist, config: RunConfig, runs: StudyRuns, path: Path)
         f"In-study score: {trial.value!r} ({_by_seed(seeds, scores)})",
         f"Fresh-seed score: {winner.fresh_score!r} ({fresh})" if fresh else "Fresh-seed score: not measured",
         f"This repeats seed {seeds[0]} exactly, with the same library versions on the same kind of processor:",
-        f"  {shlex.join(_command(as_run, path))}",
+        f"  {shlex.join(_exact_command(as_run, path))}",
     ]
     entry = dump_yaml({config.env: config.hyperparams})
     if PYTHON_OBJECT in entry:
@@ -43,25 +44,34 @@ def _by_seed(seeds: Sequence[int], scores: Sequence[float | None]) -> str:
     return ", ".join(f"seed {seed}: {score!r}" for seed, score in zip(seeds, scores, strict=True))
 
 
-def _command(config: RunConfig, path: Path) -> list[str]:
+def train_command(config: RunConfig, best_file: Path) -> list[str]:
+    packages = ["--gym-packages", *config.settings.gym_packages] if config.settings.gym_packages else []
+    return ["sb3-ext", "train", "--algo", config.algo, "--env", config.env, *packages, "-conf", str(best_file)]
+
+
+def _exact_command(config: RunConfig, best_file: Path) -> list[str]:
     """Every flag on which a score depends. On torch's path the thread count can change the order of sums."""
-    settings = config.settings
-    words: list[Any] = ["sb3-ext", "train", "--algo", config.algo, "--env", config.env, "-conf", path]
-    for name in ("seed", "num_threads", "eval_freq", "eval_episodes"):
-        words += [f"--{name.replace('_', '-')}", getattr(settings, name)]
+    settings, words = config.settings, train_command(config, best_file)
+    names = ["seed", "num_threads", "eval_freq", "eval_episodes"]
     for name in ("n_eval_envs", "device", "vec_env", "trained_agent"):
         if getattr(settings, name) != type(settings).model_fields[name].default:
-            words += [f"--{name.replace('_', '-')}", getattr(settings, name)]
-    if settings.gym_packages:
-        words += ["--gym-packages", *settings.gym_packages]
+            names.append(name)
+    for name in names:
+        words += [f"--{name.replace('_', '-')}", str(getattr(settings, name))]
     if settings.eval_env_kwargs:
         words += ["--eval-env-kwargs", *(f"{key}:{value!r}" for key, value in settings.eval_env_kwargs.items())]
-    return [str(word) for word in words]
+    return words
 
 
-def finalist_table(finalists: Sequence[Finalist]) -> str:
+def finalist_table(finalists: Sequence[Finalist], trials: Sequence[FrozenTrial]) -> str:
+    """With the entry's own trial, which shows what the study has gained."""
+    rows = {each.trial.number: each for each in finalists}
+    for trial in trials:
+        if trial.user_attrs.get("is_entry") and trial.value is not None:
+            rows.setdefault(trial.number, Finalist(trial, {}, None))
     lines = [f"{'trial':>5}  {'in study':>10}  {'fresh seeds':>11}"]
-    for each in finalists:
+    for number, each in rows.items():
         fresh = "none" if each.fresh_score is None else f"{each.fresh_score:.5g}"
-        lines.append(f"{each.trial.number:>5}  {each.trial.value:>10.5g}  {fresh:>11}")
+        note = "  the entry as it stands" if each.trial.user_attrs.get("is_entry") else ""
+        lines.append(f"{number:>5}  {each.trial.value:>10.5g}  {fresh:>11}{note}")
     return "\n".join(lines)

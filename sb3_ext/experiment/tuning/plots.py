@@ -80,7 +80,8 @@ def _importances(trials: Sequence[FrozenTrial], space: Space) -> Figure:
     axes = figure.add_subplot()
     if n_trials < _LEAST_FOR_IMPORTANCES or len({trial.value for trial in scratch.trials}) == 1:
         axes.set_axis_off()
-        axes.text(0.5, 0.5, "Too few complete trials with different scores to rank the settings", ha="center")
+        need = f"{_LEAST_FOR_IMPORTANCES} complete trials, with different scores"
+        axes.text(0.5, 0.5, f"Ranking the settings takes {need}", ha="center")
         return figure
     shares = optuna.importance.get_param_importances(scratch)
     axes.bar_label(axes.barh(list(shares), list(shares.values()), color=BLUE), fmt="%.2f", padding=3)

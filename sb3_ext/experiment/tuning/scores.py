@@ -8,7 +8,7 @@ from optuna import pruners
 from optuna.exceptions import ExperimentalWarning
 
 from sb3_ext.errors import InputError
-from sb3_ext.experiment.statistics import Evaluation
+from sb3_ext.experiment.evaluation_results import Evaluation
 from sb3_ext.experiment.tuning.settings import StudySettings
 
 

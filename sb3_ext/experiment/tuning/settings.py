@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sb3_ext.errors import InputError, OptionError
+from sb3_ext.errors import InputError
 from sb3_ext.experiment.config import RunConfig
-from sb3_ext.experiment.config.kinds import Count, Positive, Whole, validate_model
+from sb3_ext.experiment.config.kinds import Count, Positive, Whole, validate_flags
 from sb3_ext.experiment.config.settings import PathText
 from sb3_ext.experiment.folder import env_folder_name
 
@@ -46,16 +46,13 @@ class StudySettings(BaseModel):
 
     @classmethod
     def parse(cls, settings: dict[str, Any]) -> "StudySettings":
-        try:
-            parsed = validate_model(cls, settings)
-        except OptionError as error:
-            raise InputError(f"--{error.key.replace('_', '-')}: {error.reason}") from error
+        parsed = validate_flags(cls, settings)
         if parsed.pruner == "wilcoxon" and parsed.seeds_per_trial < _LEAST_FOR_WILCOXON:
             raise InputError(f"--pruner wilcoxon compares seeds: give --seeds-per-trial {_LEAST_FOR_WILCOXON} or more")
         return parsed
 
     def name(self, config: RunConfig) -> str:
-        return self.study_name or f"{re.split('[.:]', config.algo)[-1].lower()}-{env_folder_name(config.env)}"
+        return self.study_name or f"{config.algo_name}-{env_folder_name(config.env)}"
 
     def folder(self, config: RunConfig) -> Path:
         return Path(config.settings.log_folder, "studies", re.sub(r"[^\w.+=-]|^\.", "-", self.name(config)))

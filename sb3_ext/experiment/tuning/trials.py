@@ -10,8 +10,8 @@ import optuna
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.aggregates import AGGREGATES
 from sb3_ext.experiment.config.documents import dump_yaml
+from sb3_ext.experiment.evaluation_results import Evaluation
 from sb3_ext.experiment.execution import Outcome, Pool, Supervisor, Worker, WorkerLostError
-from sb3_ext.experiment.statistics import Evaluation
 from sb3_ext.experiment.tuning.ledger import Ledger, counts
 from sb3_ext.experiment.tuning.runs import StudyRuns
 from sb3_ext.experiment.tuning.scores import run_score

@@ -13,6 +13,7 @@ from sb3_ext.errors import InputError
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.execution import Pool
 from sb3_ext.experiment.execution.rehearsal import rehearse
+from sb3_ext.experiment.folder import STUDY_RECORD
 from sb3_ext.experiment.tracking import Tracking, say_how_to_sync
 from sb3_ext.experiment.tuning.best import finalist_table, write_best
 from sb3_ext.experiment.tuning.finalists import Finalist, rank_finalists
@@ -94,7 +95,7 @@ def _introduce(ledger: Ledger, runs: StudyRuns, space: Space, storage: str) -> N
 def _claim_folder(ledger: Ledger, runs: StudyRuns) -> None:
     """A study of the same name in another storage has trials of the same numbers, whose runs would be overwritten."""
     try:
-        held = json.loads((runs.folder / "study.json").read_bytes())["id"]
+        held = json.loads((runs.folder / STUDY_RECORD).read_bytes())["id"]
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return _write_record(ledger, runs, {})
     if held != stored_identity(ledger.study)["id"]:
@@ -106,7 +107,7 @@ def _claim_folder(ledger: Ledger, runs: StudyRuns) -> None:
 
 def _write_record(ledger: Ledger, runs: StudyRuns, facts: dict[str, Any]) -> None:
     record = {"format": FORMAT, "name": ledger.study.study_name, **stored_identity(ledger.study), **facts}
-    with atomic_write(runs.folder / "study.json") as file:
+    with atomic_write(runs.folder / STUDY_RECORD) as file:
         file.write(json.dumps(record, indent=2).encode() + b"\n")
 
 
@@ -125,7 +126,8 @@ def _report(result: StudyResult, ledger: Ledger, runs: StudyRuns, space: Space) 
 
         plots = write_plots(result.trials, space, result.finalists, folder)
     if runs.config.settings.verbose > 0:
-        print(f"{', '.join(f'{n} {outcome}' for outcome, n in outcomes.items())}\n{finalist_table(result.finalists)}")
+        print(", ".join(f"{n} {outcome}" for outcome, n in outcomes.items()))
+        print(finalist_table(result.finalists, result.trials))
     if tracking := runs.summary_tracking():
         log_summary(tracking, folder, stored_identity(ledger.study), table, facts, plots)
         say_how_to_sync([(folder, ""), *runs.run_patterns()])

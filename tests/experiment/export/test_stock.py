@@ -60,6 +60,7 @@ def test_statistics_and_a_linear_schedule_go_along(tmp_path):
     assert sb3.DQN.load(tmp_path / "out" / "stock.zip").lr_schedule(0.25) == pytest.approx(0.025)
     statistics = VecNormalize.load(tmp_path / "out" / "stock_vecnormalize.pkl", env.venv)
     assert np.array_equal(statistics.obs_rms.mean, env.obs_rms.mean)
+    assert not statistics.training and not statistics.norm_reward
 
 
 @pytest.mark.parametrize(

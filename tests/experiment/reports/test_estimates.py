@@ -69,3 +69,10 @@ def test_an_unfinished_run_counts_as_far_as_it_got_and_a_finished_one_to_the_end
     assert (band.middle.tolist(), band.has_every_run.tolist()) == ([0, 6, 4], [True, True, False])
     assert (band.low.tolist(), band.high.tolist()) == ([0, 2, 4], [0, 10, 4])
     assert Band.of([short, long], finished=[True, True]).middle.tolist() == [0, 6, 7]
+
+
+def test_a_run_is_not_in_an_evaluation_curve_before_its_first_evaluation():
+    periodic, final_only = Curve(np.array([1, 2, 3]), np.array([0, 2, 4])), Curve(np.array([3]), np.array([10]))
+    band = Band.of([periodic, final_only], finished=[True, True], from_the_start=False)
+    assert band.middle.tolist() == [0, 2, 7]
+    assert band.has_every_run.tolist() == [False, False, True]

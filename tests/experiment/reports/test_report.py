@@ -1,6 +1,5 @@
 import json
 import re
-import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -83,7 +82,10 @@ def test_short_and_unfinished_runs_are_shown_as_such(logs):
     }
     assert ("diverged", "20 of 40") in cells(page.tables["Runs"], "Status", "Steps")
     figure = figures.curves_figure("Toy-v0", collect([logs]).groups[:1], figures.LEARNING, {})
-    lines = [(line.get_linestyle(), line.get_xydata().tolist()) for line in figure.axes[0].lines]
+    lines = [
+        (line.get_linestyle(), [[x, y] for x, y in line.get_xydata() if not np.isnan(y)])
+        for line in figure.axes[0].lines
+    ]
     assert lines == [("-", [[10, 1.5], [20, 2]]), ("--", [[20, 2], [30, 3], [40, 4]]), ("None", [[20, 2]])]
 
 
@@ -200,11 +202,10 @@ def test_bad_input_gets_one_message(logs, arguments, message, capsys):
     assert message in error and error.count("\n") == 1 and not Path("report").exists()
 
 
-def test_the_examples_of_the_manual_run():
-    page = (ROOT / "docs/reports.md").read_text(encoding="utf-8")
-    commands, program = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("sh", "python"))
-    shorter = ["-n", "64", "--eval-episodes", "1", "-params", "engine:torch", "--verbose", "0"]
-    for _, command, *arguments in (shlex.split(line, comments=True) for line in commands.splitlines()):
-        assert main([command, *arguments, *shorter * (command == "train")]) == 0
-    exec(program, names := {})
-    assert len(Page(names["written"].page).tables["Scores"]) == 2
+def test_the_success_rate_is_shown_where_an_env_reports_it(tmp_path):
+    write_run(tmp_path / "logs" / "other", 1, env="Other-v0")
+    for rate in (0.5, 1.0):
+        record = write_run(tmp_path / "logs" / str(rate), 1) / "run.json"
+        record.write_text(record.read_text().replace('"mean_return"', f'"success_rate": {rate}, "mean_return"'))
+    rows = Page(sb3_ext.report(tmp_path / "logs", tmp_path / "out").page).tables["Scores"]
+    assert {row["Task"]: row["Success rate"] for row in rows} == {"Other-v0": "", "Toy-v0": "0.75"}

@@ -109,6 +109,26 @@ def test_groups_on_one_task_never_share_a_name(tmp_path):
     assert [label for _, label in labels(tmp_path)] == ["dqn", "dqn (2)", "ppo #1", "ppo #2"]
 
 
+def test_a_name_that_would_be_too_long_is_that_of_the_groups_own_file(tmp_path):
+    for name, file in enumerate(["first.yml", "logs/studies/one/best.yml", "both.yml", "both.yml"]):
+        run = write_run(tmp_path / str(name), note=str(name) * 80)
+        (run / "Toy-v0" / "args.yml").write_text(f"conf_file: {file}")
+    assert [label for _, label in labels(tmp_path)] == ["dqn first.yml", "dqn one/best.yml", "dqn #3", "dqn #4"]
+
+
+def test_an_env_is_one_task_with_or_without_its_module(tmp_path):
+    write_run(tmp_path / "a")
+    write_run(tmp_path / "b", env="toys:Toy-v0")
+    assert labels(tmp_path) == {("Toy-v0", "dqn"): 2}
+
+
+def test_the_runs_that_chose_a_winner_stay_apart_from_later_runs_of_its_config(tmp_path):
+    write_run(tmp_path / "study" / "finalists" / "trial_3" / "seed_9")
+    (tmp_path / "study" / "study.json").write_text('{"format": 1, "name": "s"}')
+    write_run(tmp_path / "later")
+    assert labels(tmp_path) == {("Toy-v0", "dqn"): 1, ("Toy-v0", "s trial 3"): 1}
+
+
 def test_a_run_counts_once_however_it_is_reached(tmp_path):
     run = write_run(tmp_path / "logs" / "run", seed=3)
     (tmp_path / "logs" / "latest").symlink_to(run)

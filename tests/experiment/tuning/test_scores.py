@@ -2,7 +2,7 @@ import pytest
 from optuna.trial import TrialState, create_trial
 
 from sb3_ext.experiment.aggregates import AGGREGATES
-from sb3_ext.experiment.statistics import Evaluation
+from sb3_ext.experiment.evaluation_results import Evaluation
 from sb3_ext.experiment.tuning.sampling import propose
 from sb3_ext.experiment.tuning.scores import run_score
 from sb3_ext.experiment.tuning.settings import StudySettings
