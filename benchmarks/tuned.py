@@ -28,8 +28,8 @@ class Goal(NamedTuple):
 
 GOALS = {
     "CartPole-v1": Goal(500, 500, trials=20, episodes=10, seeds_per_trial=2),
-    "Acrobot-v1": Goal(-74, -72, trials=60, episodes=50),
-    "MountainCar-v0": Goal(-107, -103, trials=60, episodes=50),
+    "Acrobot-v1": Goal(-74, -72, trials=40, episodes=50),
+    "MountainCar-v0": Goal(-107, -103, trials=40, episodes=50),
     "LunarLander-v3": Goal(195, 250, trials=60, episodes=20),
 }
 STUDY_SEED, TEST_SEEDS, STAGE, FINALISTS = 100, range(5), 10, 4
