@@ -1,8 +1,9 @@
 """Tune DQN on four envs with `tune`, and score each winner on seeds that nothing was chosen on.
 
-    python benchmarks/tuned.py [ENV ...] [--trials N] [--search-only] [--folder logs/tuned]
+    python benchmarks/tuned.py [ENV ...] [--second] [--folder logs/tuned]
 
-tuned.yml has the search. Each winner's entry is stored with its study's row.
+tuned.yml has the search, and tuned_second.yml another for envs where the first missed its target. Each winner's entry
+is stored with its study's row.
 """
 
 import argparse
@@ -18,29 +19,44 @@ from scoring import final_returns
 import sb3_ext
 
 
-class Goal(NamedTuple):
-    published: float  # SB3's DQN
-    target: float
+class Budget(NamedTuple):
     trials: int
     episodes: int  # in each evaluation of a trial
     seeds_per_trial: int = 1
 
 
-GOALS = {
-    "CartPole-v1": Goal(500, 500, trials=20, episodes=10, seeds_per_trial=2),
-    "Acrobot-v1": Goal(-74, -72, trials=40, episodes=50),
-    "MountainCar-v0": Goal(-107, -103, trials=40, episodes=50),
-    "LunarLander-v3": Goal(195, 250, trials=60, episodes=20),
-}
-STUDY_SEED, TEST_SEEDS, STAGE, FINALISTS = 100, range(5), 10, 4
-SEARCH = Path(__file__).with_suffix(".yml")
+class Search(NamedTuple):
+    name: str  # of its YAML file and its results
+    test_seeds: range
+    budgets: dict[str, Budget]
 
 
-def study(folder: Path, env: str, trials: int, finalists: int) -> dict[str, Any]:
-    goal, start = GOALS[env], time.process_time()
-    settings = {"log_folder": folder, "num_threads": 1, "device": "cpu", "eval_episodes": goal.episodes, "verbose": 0}
-    config = sb3_ext.load_config("dqn", env, SEARCH, seed=STUDY_SEED, n_eval_envs=goal.episodes, **settings)
-    flags = {"seeds_per_trial": goal.seeds_per_trial, "n_evaluations": 3, "n_startup_trials": 8, "plots": False}
+FIRST = Search(
+    "tuned",
+    range(5),
+    {
+        "CartPole-v1": Budget(trials=20, episodes=10, seeds_per_trial=2),
+        "Acrobot-v1": Budget(trials=40, episodes=50),
+        "MountainCar-v0": Budget(trials=40, episodes=50),
+        "LunarLander-v3": Budget(trials=30, episodes=20),
+    },
+)
+SECOND = Search(
+    "tuned_second",
+    range(5, 10),  # the first search's test scores prompted this one, so their seeds are no longer fresh
+    {
+        "LunarLander-v3": Budget(trials=40, episodes=20),
+    },
+)
+STUDY_SEED, STAGE, FINALISTS = 100, 10, 4
+
+
+def study(search: Search, folder: Path, env: str, trials: int, finalists: int) -> dict[str, Any]:
+    budget, start = search.budgets[env], time.process_time()
+    settings = {"log_folder": folder / search.name, "num_threads": 1, "device": "cpu", "verbose": 0}
+    settings |= {"eval_episodes": budget.episodes, "n_eval_envs": budget.episodes}
+    config = sb3_ext.load_config("dqn", env, Path(__file__).with_name(f"{search.name}.yml"), seed=STUDY_SEED, **settings)
+    flags = {"seeds_per_trial": budget.seeds_per_trial, "n_evaluations": 3, "n_startup_trials": 8, "plots": False}
     result = sb3_ext.tune(config, n_trials=trials, finalists=finalists, **flags)
     best = [[each.trial.number, round(each.trial.value, 1), each.fresh_score] for each in result.finalists]
     row = {"cpu_seconds": round(time.process_time() - start), "best": best}
@@ -51,24 +67,28 @@ def score(winner: dict[str, Any], env: str, trials: int, seed: int) -> dict[str,
     return {"mean_return": final_returns("dqn", env, seed, entry=winner)[env]}
 
 
+def tune_and_score(search: Search, folder: Path, env: str) -> None:
+    studies, scores = Results(f"{search.name}_studies"), Results(search.name)
+    trials, run_study = search.budgets[env].trials, partial(study, search, folder)
+    for so_far in range(STAGE, trials + 1, STAGE):  # in stages, so that a stop loses little of the time's record
+        print(studies.measure(run_study, env=env, trials=so_far, finalists=0), flush=True)
+    test = partial(score, studies.measure(run_study, env=env, trials=trials, finalists=FINALISTS)["winner"])
+    returns = [scores.measure(test, env=env, trials=trials, seed=seed)["mean_return"] for seed in search.test_seeds]
+    minutes = sum(row["cpu_seconds"] for row in studies.rows(env=env)) / 60
+    print(f"{env}: mean {fmean(returns):.1f} of {returns}; tuned for {minutes:.0f} min", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("envs", nargs="*", default=list(GOALS), metavar="ENV")
-    parser.add_argument("--trials", type=int, help="in place of each env's own number")
-    parser.add_argument("--search-only", action="store_true", help="leave the finalists and the test seeds for later")
+    parser.add_argument("envs", nargs="*", metavar="ENV")
+    parser.add_argument("--second", action="store_true", help="run the second search")
     parser.add_argument("--folder", type=Path, default=Path("logs/tuned"))
     args = parser.parse_args()
-    studies, search = Results("tuned_studies"), partial(study, args.folder)
-    for env in args.envs:
-        trials = args.trials or GOALS[env].trials
-        for so_far in range(STAGE, trials + 1, STAGE):  # in stages, so that a stop loses little of the time's record
-            print(studies.measure(search, env=env, trials=so_far, finalists=0), flush=True)
-        if args.search_only:
-            continue
-        test = partial(score, studies.measure(search, env=env, trials=trials, finalists=FINALISTS)["winner"])
-        returns = [Results("tuned").measure(test, env=env, trials=trials, seed=s)["mean_return"] for s in TEST_SEEDS]
-        minutes = sum(row["cpu_seconds"] for row in studies.rows(env=env)) / 60
-        print(f"{env}: mean {fmean(returns):.1f} of {returns}; target {GOALS[env].target}; tuned for {minutes:.0f} min")
+    search = SECOND if args.second else FIRST
+    if unknown := set(args.envs) - set(search.budgets):
+        parser.error(f"this search has no {', '.join(sorted(unknown))}, only {', '.join(search.budgets)}")
+    for env in args.envs or search.budgets:
+        tune_and_score(search, args.folder, env)
 
 
 if __name__ == "__main__":
