@@ -55,7 +55,8 @@ def study(search: Search, folder: Path, env: str, trials: int, finalists: int) -
     budget, start = search.budgets[env], time.process_time()
     settings = {"log_folder": folder / search.name, "num_threads": 1, "device": "cpu", "verbose": 0}
     settings |= {"eval_episodes": budget.episodes, "n_eval_envs": budget.episodes}
-    config = sb3_ext.load_config("dqn", env, Path(__file__).with_name(f"{search.name}.yml"), seed=STUDY_SEED, **settings)
+    file = Path(__file__).with_name(f"{search.name}.yml")
+    config = sb3_ext.load_config("dqn", env, file, seed=STUDY_SEED, **settings)
     flags = {"seeds_per_trial": budget.seeds_per_trial, "n_evaluations": 3, "n_startup_trials": 8, "plots": False}
     result = sb3_ext.tune(config, n_trials=trials, finalists=finalists, **flags)
     best = [[each.trial.number, round(each.trial.value, 1), each.fresh_score] for each in result.finalists]
