@@ -20,6 +20,10 @@ class OptionError(InputError):
         return f"{self.key}: {self.reason}"
 
 
+class BrokenEnvError(InputError):
+    """An env does not follow Gymnasium's API, so no other seed or trial would fare better."""
+
+
 class NonFiniteError(FloatingPointError):
     """A NaN or an infinity stopped training. The message says where it came from."""
 

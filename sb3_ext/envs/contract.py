@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from itertools import chain
 from typing import Any
 
 import gymnasium
@@ -13,24 +14,27 @@ from gymnasium.envs.registration import EnvSpec
 _RESET = "def reset(self, *, seed=None, options=None)"
 
 
-def broken_contract(spec: EnvSpec, kwargs: dict[str, Any]) -> str | None:
+def broken_contract(spec: EnvSpec, kwargs: dict[str, Any], may_step: bool) -> str | None:
     """What the env does wrong. An exception in its own code is no answer: the traceback says more."""
     bare = kwargs | {"max_episode_steps": -1, "disable_env_checker": True}
     with suppress(Exception), warnings.catch_warnings(action="ignore"), closing(spec.make(**bare)) as env:
-        return next(_faults(env), None)
+        return next(chain(_reset_faults(env), _step_faults(env) if may_step else ()), None)
     return None
 
 
-def _faults(env: gymnasium.Env) -> Iterator[str]:
+def _reset_faults(env: gymnasium.Env) -> Iterator[str]:
     try:
         first: Any = env.reset(seed=0)
     except TypeError as error:
         if "reset() got an unexpected keyword argument" in str(error):
             yield f"its reset does not take a seed and options. Write: {_RESET}"
-        return
+        raise
     if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
         yield "its reset should return (observation, info), where info is a dict"
     yield from _misfits(first[0], env.observation_space, "its reset returns an observation")
+
+
+def _step_faults(env: gymnasium.Env) -> Iterator[str]:
     step: Any = env.step(env.action_space.sample())
     if len(step) != 5:
         yield f"its step returns {len(step)} values, and not (observation, reward, terminated, truncated, info)"

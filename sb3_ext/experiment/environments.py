@@ -81,10 +81,11 @@ def build_env(
     return venv
 
 
-def env_misuse(recipe: EnvRecipe) -> str | None:
+def env_misuse(recipe: EnvRecipe, may_step: bool = True) -> str | None:
     """How an env breaks Gymnasium's API, if one does. It makes each env once more, so a sound run never asks."""
     for env_id, own in [(task.env, task.env_kwargs) for task in recipe.tasks.values()] or [(recipe.env_id, {})]:
-        if fault := broken_contract(find_env(env_id), resolve_names(recipe.env_kwargs | own, "env_kwargs")):
+        kwargs = resolve_names(recipe.env_kwargs | own, "env_kwargs")
+        if fault := broken_contract(find_env(env_id), kwargs, may_step):
             return f"{env_id} does not follow Gymnasium's API: {fault}"
     return None
 

@@ -18,7 +18,7 @@ from stable_baselines3.common.utils import set_random_seed
 from sb3_ext.callbacks.checkpoints import Checkpointer, checkpoints_in
 from sb3_ext.callbacks.divergence import DivergenceGuard
 from sb3_ext.callbacks.periodic import EverySteps, IterationLog
-from sb3_ext.errors import InputError, NonFiniteError, WorkerError
+from sb3_ext.errors import BrokenEnvError, InputError, NonFiniteError, WorkerError
 from sb3_ext.experiment import ranks
 from sb3_ext.experiment.ars_workers import CandidateWorkers
 from sb3_ext.experiment.config import RunConfig
@@ -225,7 +225,7 @@ class Run:
                 else:  # its checkpoint was refused
                     self.folder.update_record(**before)
             if misuse:
-                raise InputError(misuse) from error
+                raise BrokenEnvError(misuse) from error
             raise
 
     def _diverged(self, cause: NonFiniteError, keep_model: bool) -> NonFiniteError:

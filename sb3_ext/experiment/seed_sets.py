@@ -51,6 +51,8 @@ def train_seeds(
             if config.settings.verbose > 0:
                 print(f"seed {seed}: {config.n_timesteps:,} steps in {folder}", flush=True)
         outcome = pool.run_with_retry(worker, Job(shared.with_settings(seed=seed), folder, tracking))
+        if outcome.has_broken_env:
+            raise InputError(outcome.error)
         runs[seed] = SeedRun(seed, folder, outcome)
         if outcome.error:
             print(f"seed {seed} {outcome.status}: {outcome.error}", file=sys.stderr, flush=True)

@@ -101,7 +101,7 @@ def test_a_path_in_place_of_a_module_gets_the_modules_name(path, capsys):
     assert capsys.readouterr().err.endswith("import my_envs\n")
 
 
-@pytest.mark.parametrize("how", ["check", "train", "train --seeds 0 1", "tune"])
+@pytest.mark.parametrize("how", ["check", "train", "train --seeds 0 1", "tune --n-trials 2"])
 @pytest.mark.parametrize(
     ("env", "cause"),
     [
@@ -117,6 +117,13 @@ def test_an_env_that_breaks_the_api_gets_one_message(env, cause, how, capsys):
     flags = "mine.yml --algo dqn --gym-packages my_envs" if how == "check" else f"{FLAGS} --env mine/{env}-v0"
     assert command(f"{how} {flags}") == 2
     assert capsys.readouterr().err.count(cause) == 1
+
+
+@pytest.mark.parametrize("how", ["train --seeds 0 1", "tune --n-trials 2"])
+def test_a_broken_env_in_several_workers_gets_one_message(how, capfd):
+    Path("mine.yml").write_text("default: {n_timesteps: 20, buffer_size: 50, engine: torch}")
+    assert command(f"{how} {FLAGS} --env mine/FourValues-v0 --workers 2") == 2
+    assert capfd.readouterr().err.count("its step returns 4 values") == 1
 
 
 def test_a_fault_in_the_envs_own_code_keeps_its_traceback():

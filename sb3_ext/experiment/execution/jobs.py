@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from sb3_ext.callbacks.checkpoints import checkpoints_in
-from sb3_ext.errors import InputError, NonFiniteError
+from sb3_ext.errors import BrokenEnvError, InputError, NonFiniteError
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.evaluation_results import Evaluation
 from sb3_ext.experiment.folder import RunFolder
@@ -29,6 +29,7 @@ class Outcome:
     evaluations: list[Evaluation] = field(default_factory=list)  # the periodic ones
     final: Evaluation | None = None
     error: str = ""  # a message, or for a fault in someone's code its traceback
+    has_broken_env: bool = False
 
 
 class Supervisor:
@@ -75,4 +76,6 @@ def _build_and_train(job: Job, supervisor: Supervisor) -> Outcome:
 def _failure(error: Exception) -> Outcome:
     if isinstance(error, NonFiniteError):
         return Outcome("diverged", error=str(error))
-    return Outcome("failed", error=str(error) if isinstance(error, InputError) else traceback.format_exc())
+    if isinstance(error, InputError):
+        return Outcome("failed", error=str(error), has_broken_env=isinstance(error, BrokenEnvError))
+    return Outcome("failed", error=traceback.format_exc())

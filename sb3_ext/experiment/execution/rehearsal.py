@@ -10,6 +10,7 @@ from sb3_ext.experiment.models import check_fit, training_env
 
 
 def rehearse(config: RunConfig) -> None:
+    """The env is never stepped here: one that crashes in a step must take down a worker, and not the driver."""
     if config.settings.tensorboard_log:
         check_tensorboard()
     try:
@@ -19,5 +20,5 @@ def rehearse(config: RunConfig) -> None:
         raise
     except Exception:
         return  # a fault in the env's own code: each run that meets it reports it, with the traceback
-    if misuse := env_misuse(config.recipe):
+    if misuse := env_misuse(config.recipe, may_step=False):
         raise InputError(misuse)

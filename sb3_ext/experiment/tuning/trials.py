@@ -47,6 +47,8 @@ class _Trial(Supervisor):
         return not self._is_pruned(step, score, may_prune=step < self._per_run)
 
     def judge(self, outcome: Outcome) -> dict[str, Any]:
+        if outcome.has_broken_env:
+            self.refusal = InputError(outcome.error)
         if outcome.error:
             self.outcome, self.error, self.value = outcome.status, outcome.error, None
         elif self.outcome == "running" and not self.refusal:  # a callback of the user's may have stopped the run
