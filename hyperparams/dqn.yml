@@ -11,34 +11,86 @@ default: &default
   exploration_fraction: 0.2
   exploration_final_eps: 0.02
 
+# The next four are the winners of benchmarks/tuned.py, to the last digit, so that they repeat its scores.
 CartPole-v1:
-  <<: *default
+  policy: MlpPolicy
   n_timesteps: 5e4
-  learning_rate: lin_1e-3
+  n_envs: 4
+  normalize: {norm_obs: true, norm_reward: false}
+  learning_rate: {type: linear, start: 0.0006245286014262514}
+  batch_size: 64
+  buffer_size: 100_000
+  learning_starts: 1000
+  gamma: 0.99
+  train_freq: 1
+  gradient_steps: 2
   n_steps: 5
+  double: false
   dueling: true
   loss: mse
+  target_update: {type: polyak, tau: 0.026164750619825157}
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.08020024372519459
+  policy_kwargs: {net_arch: [64, 64]}
 
 Acrobot-v1:
-  <<: *default
+  policy: MlpPolicy
   n_timesteps: 1e5
-  learning_rate: lin_1e-3
+  n_envs: 4
+  learning_rate: {type: linear, start: 0.004613656537964598}
+  batch_size: 64
+  buffer_size: 30_000
+  learning_starts: 1000
+  gamma: 0.99
+  train_freq: 1
+  gradient_steps: 2
   n_steps: 3
+  double: false
+  dueling: false
+  target_update: {type: polyak, tau: 0.009382689053594946}
+  exploration: thompson
+  n_heads: 5
+  prior_scale: 11.913577073906428
+  policy_kwargs: {net_arch: [128, 128]}
 
 MountainCar-v0:
-  <<: *default
+  policy: MlpPolicy
   n_timesteps: 1.2e5
-  learning_rate: lin_2e-3
-  normalize: {norm_obs: true, norm_reward: false}
-  n_steps: 5
+  n_envs: 4
+  env_wrapper: [{gymnasium.wrappers.RescaleObservation: {min_obs: -2, max_obs: 2}}]
+  learning_rate: {type: linear, start: 0.0016183306521720345}
+  batch_size: 64
+  buffer_size: 100_000
+  learning_starts: 1000
+  gamma: 0.99
   train_freq: 1
+  gradient_steps: 2
+  n_steps: 5
+  double: false
+  dueling: true
+  target_update: {type: polyak, tau: 0.012053867156536629}
+  exploration: thompson
+  n_heads: 5
+  prior_scale: 49.63874463350959
+  policy_kwargs: {net_arch: [64, 64]}
 
 LunarLander-v3:
-  <<: *default
-  n_timesteps: 1.5e5
-  learning_rate: lin_1e-3
-  n_steps: 3
+  policy: MlpPolicy
+  n_timesteps: 1e5
+  n_envs: 4
+  learning_rate: {type: linear, start: 0.0019935147697979425}
+  batch_size: 64
+  buffer_size: 30_000
+  learning_starts: 1000
+  gamma: 0.997
+  train_freq: 1
+  gradient_steps: 2
+  n_steps: 5
+  double: false
   dueling: true
+  target_update: {type: polyak, tau: 0.009101787632234097}
+  exploration_fraction: 0.48489109302177397
+  exploration_final_eps: 0.10379201740326253
   policy_kwargs: {net_arch: [128, 128]}
 
 FrozenLake-v1:

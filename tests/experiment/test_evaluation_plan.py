@@ -12,7 +12,7 @@ from sb3_ext.experiment.config import EnvRecipe
 from sb3_ext.experiment.scoring import task_scales
 
 # It never learns, and its own exploration is all random.
-ENTRY = {"n_timesteps": 12, "buffer_size": 20, "engine": "torch", "exploration_final_eps": 1}
+ENTRY = {"n_timesteps": 12, "n_envs": 1, "buffer_size": 20, "engine": "torch", "exploration_final_eps": 1}
 
 
 def train(folder, evaluation, **settings):
