@@ -45,6 +45,7 @@ SECOND = Search(
     "tuned_second",
     range(5, 10),  # the first search's test scores prompted this one, so their seeds are no longer fresh
     {
+        "Acrobot-v1": Budget(trials=20, episodes=50),
         "LunarLander-v3": Budget(trials=40, episodes=20),
     },
 )

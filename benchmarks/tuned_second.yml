@@ -9,6 +9,29 @@
   dueling: true
   policy_kwargs: {net_arch: [128, 128]}
 
+Acrobot-v1:
+  <<: *start
+  normalize: {norm_obs: true, norm_reward: false}
+  learning_rate: {type: linear, start: 3e-3}
+  batch_size: 64
+  buffer_size: 30_000
+  gamma: 0.99
+  gradient_steps: 4
+  n_steps: 1
+  double: false
+  dueling: false
+  target_update: {type: polyak, tau: 0.02}
+  exploration: thompson
+  n_heads: 5
+  prior_scale: 15
+  search:
+    learning_rate.start: {low: 1.5e-3, high: 5e-3, log: true}
+    buffer_size: [30_000, 100_000]
+    n_steps: [1, 2]
+    dueling: [false, true]
+    target_update.tau: {low: 0.008, high: 0.05, log: true}
+    prior_scale: {low: 8.0, high: 40.0, log: true}
+
 LunarLander-v3:
   <<: *start
   normalize: {norm_obs: true, norm_reward: false}
