@@ -158,7 +158,7 @@ def test_a_run_whose_rank_raised_says_why_and_is_resumed(launch):
     first, second = launch.saw["raising command"]
     assert (first["status"], second["status"]) == (1, "raised")
     assert "error: rank 1 failed" in first["shown"] and "ZeroDivisionError: the env broke" in first["shown"]
-    assert first["shown"].endswith("--nproc-per-node 2 -m sb3_ext resume raised/ppo/CartPole-v1_1\n")
+    assert first["shown"].endswith("--nproc-per-node 2 -m sb3_ext resume raised/ppo/CartPole-v1_1 --trust\n")
     assert json.loads(first["record"][0])["status"] == "failed"
     first, second = launch.saw["resuming command"]
     assert (first["status"], second["status"], json.loads(first["record"][0])["timesteps"]) == (0, 0, 288)

@@ -330,7 +330,8 @@ def test_models_that_cannot_use_a_file_say_so(path):
 
 def test_the_flags_dump_and_preload_and_a_resumed_run_does_not_preload_again(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    train = "train --algo dqn --eval-freq 0 -params learning_starts:100 train_freq:4 gradient_steps:1 --dump-replay"
+    train = "train --algo dqn --eval-freq 0 --dump-replay"
+    train += " -params n_envs:1 learning_starts:100 train_freq:4 gradient_steps:1"
     assert main(f"{train} -n 80 --batch-sheet".split()) == 0
     first, second = Path("logs/dqn/CartPole-v1_1"), Path("logs/dqn/CartPole-v1_2")
     assert Image.open(first / "batch.png").format == "PNG"

@@ -121,7 +121,7 @@ def test_the_entrys_point_has_its_values_and_the_constructors_defaults(fit):
         ("gamma: []", "no choices"),
         ("gamma: [0.9, 0.9]", "twice"),
         ("gama: [0.9]", "Did you mean 'gamma'"),
-        ("clip_range: [0.1]", "unknown setting 'clip_range'"),
+        ("clip_range: [0.1]", "no setting of DQN, but of --algo"),
         ("policy_kwargs.net_ach: [[1]]", "Did you mean 'net_arch'"),
         ("target_update.type: [hard, poliak]", "with poliak"),
         ("batch_size: {low: 8.0, high: 16.0}", "whole number"),

@@ -122,7 +122,7 @@ def test_a_diverged_trial_is_recorded_and_the_study_goes_on(tmp_path):
 
 
 def test_faults_fail_trials_with_their_traceback_and_three_in_a_row_stop_the_study(tmp_path, capsys):
-    config = paid(tmp_path, entry=breaking("raise", tmp_path, times=3))
+    config = paid(tmp_path, entry=breaking("raise", tmp_path, times=6))  # a failed run tries its env once more
     with pytest.raises(StudyError, match=r"3 trials in a row failed.*a fault in the env"):
         tune(config, n_trials=9, **QUICK)
     assert all("in _raise" in trial.user_attrs["error"] for trial in stored_trials(tmp_path))
