@@ -1,9 +1,9 @@
 """Tune DQN on four envs with `tune`, and score each winner on seeds that nothing was chosen on.
 
-    python benchmarks/tuned.py [ENV ...] [--second] [--folder logs/tuned]
+    python benchmarks/tuned.py [ENV ...] [--search first] [--folder logs/tuned]
 
-tuned.yml has the search, and tuned_second.yml another for envs where the first missed its target. Each winner's entry
-is stored with its study's row.
+tuned.yml has the first search. tuned_second.yml and tuned_third.yml have later ones, for envs that missed their
+targets. Each winner's entry is stored with its study's row.
 """
 
 import argparse
@@ -49,6 +49,8 @@ SECOND = Search(
         "LunarLander-v3": Budget(trials=40, episodes=20),
     },
 )
+THIRD = Search("tuned_third", range(10, 15), {"LunarLander-v3": Budget(trials=30, episodes=30)})
+SEARCHES = {"first": FIRST, "second": SECOND, "third": THIRD}
 STUDY_SEED, STAGE, FINALISTS = 100, 10, 4
 
 
@@ -83,10 +85,10 @@ def tune_and_score(search: Search, folder: Path, env: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("envs", nargs="*", metavar="ENV")
-    parser.add_argument("--second", action="store_true", help="run the second search")
+    parser.add_argument("--search", choices=SEARCHES, default="first")
     parser.add_argument("--folder", type=Path, default=Path("logs/tuned"))
     args = parser.parse_args()
-    search = SECOND if args.second else FIRST
+    search = SEARCHES[args.search]
     if unknown := set(args.envs) - set(search.budgets):
         parser.error(f"this search has no {', '.join(sorted(unknown))}, only {', '.join(search.budgets)}")
     for env in args.envs or search.budgets:
