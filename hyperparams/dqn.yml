@@ -37,20 +37,21 @@ Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: 1e5
   n_envs: 4
-  learning_rate: {type: linear, start: 0.004613656537964598}
+  normalize: {norm_obs: true, norm_reward: false}
+  learning_rate: {type: linear, start: 0.004970027403357704}
   batch_size: 64
-  buffer_size: 30_000
+  buffer_size: 100_000
   learning_starts: 1000
   gamma: 0.99
   train_freq: 1
-  gradient_steps: 2
-  n_steps: 3
+  gradient_steps: 4
+  n_steps: 1
   double: false
   dueling: false
-  target_update: {type: polyak, tau: 0.009382689053594946}
+  target_update: {type: polyak, tau: 0.013622917510006043}
   exploration: thompson
   n_heads: 5
-  prior_scale: 11.913577073906428
+  prior_scale: 20.35407473255835
   policy_kwargs: {net_arch: [128, 128]}
 
 MountainCar-v0:
