@@ -79,19 +79,21 @@ LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: 1e5
   n_envs: 4
-  learning_rate: {type: linear, start: 0.0019935147697979425}
+  normalize: {norm_obs: true, norm_reward: false}
+  learning_rate: {type: linear, start: 0.0006321090618286113}
   batch_size: 64
-  buffer_size: 30_000
+  buffer_size: 15_000
   learning_starts: 1000
-  gamma: 0.997
+  gamma: 0.995
   train_freq: 1
-  gradient_steps: 2
-  n_steps: 5
+  gradient_steps: 4
+  n_steps: 8
   double: false
   dueling: true
-  target_update: {type: polyak, tau: 0.009101787632234097}
-  exploration_fraction: 0.48489109302177397
-  exploration_final_eps: 0.10379201740326253
+  loss: mse
+  target_update: {type: polyak, tau: 0.007109369463253715}
+  exploration_fraction: 0.35296290916927886
+  exploration_final_eps: 0.07480880216864305
   policy_kwargs: {net_arch: [128, 128]}
 
 FrozenLake-v1:
