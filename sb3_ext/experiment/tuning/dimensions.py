@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, StrictBool
 
 from sb3_ext.errors import OptionError
 from sb3_ext.experiment.config.documents import PYTHON_OBJECT
+from sb3_ext.experiment.config.expressions import EXPONENT_NUMBER, exponent_number
 from sb3_ext.experiment.config.kinds import Positive, Real, validate_model
 from sb3_ext.experiment.plain_data import plain
 
@@ -46,7 +47,7 @@ class Dimension:
         spec = validate_model(_Spec, raw, where)
         when = {other: values if isinstance(values, list) else [values] for other, values in spec.when.items()}
         if spec.choices is None:
-            is_whole = not is_real and all(isinstance(raw.get(name, 1), int) for name in ("low", "high", "step"))
+            is_whole = not is_real and all(_is_whole(raw.get(name, 1)) for name in ("low", "high", "step"))
             return cls(key, _range(where, spec, is_whole), when=when)
         if stray := sorted(raw.keys() - {"choices", "when"}):
             raise OptionError(where, f"has both choices and {stray[0]}. Expected {_FORMS}.")
@@ -81,6 +82,13 @@ class Dimension:
         else:
             described = {name: getattr(self.distribution, name) for name in ("low", "high", "log", "step")}
         return described | ({"when": dict(self.when)} if self.when else {})
+
+
+def _is_whole(bound: Any) -> bool:
+    """As it was written, in quotes or not: 1e3 is whole, and 1.0 is not."""
+    if isinstance(bound, str):
+        return isinstance(exponent_number(bound), int) if EXPONENT_NUMBER.match(bound) else "." not in bound
+    return isinstance(bound, int)
 
 
 def _range(where: str, spec: _Spec, is_whole: bool) -> BaseDistribution:

@@ -56,6 +56,21 @@ def test_whole_bounds_give_whole_numbers_unless_the_setting_is_real(fit):
     assert space.dimensions["buffer_size"].distribution == IntDistribution(1000, 100_000, log=True)
 
 
+@pytest.mark.parametrize(
+    ("key", "bounds"),
+    [
+        ("buffer_size", "low: '2.5e3', high: '1e5', log: true"),
+        ("learning_starts", "low: '0', high: '5_000', step: '500'"),
+        ("target_update.every", "low: '25', high: 2500"),
+        ("target_update.tau", "low: '1e-3', high: '1'"),
+        ("max_grad_norm", "low: '1.0', high: '10.0'"),
+    ],
+)
+def test_bounds_in_quotes_give_the_same_range(fit, key, bounds):
+    quoted = f"target_update.type: [hard, polyak]\n{key}: {{{bounds}}}"
+    assert fit(quoted).dimensions[key] == fit(quoted.replace("'", "")).dimensions[key]
+
+
 @pytest.mark.parametrize("search", [TARGETS, TARGETS[:-1] + ", when: {target_update.type: polyak}}"])
 def test_tau_is_drawn_only_under_polyak(fit, search):
     space = fit("\n".join(reversed(search.split("\n"))), "target_update_interval: 50")
