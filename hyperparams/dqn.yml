@@ -80,20 +80,20 @@ LunarLander-v3:
   n_timesteps: 1e5
   n_envs: 4
   normalize: {norm_obs: true, norm_reward: false}
-  learning_rate: {type: linear, start: 0.0006321090618286113}
+  learning_rate: {type: linear, start: 0.000971278601892035}
   batch_size: 64
-  buffer_size: 15_000
+  buffer_size: 25_000
   learning_starts: 1000
-  gamma: 0.995
+  gamma: 0.993
   train_freq: 1
   gradient_steps: 4
-  n_steps: 8
-  double: false
+  n_steps: 12
+  double: true
   dueling: true
   loss: mse
-  target_update: {type: polyak, tau: 0.007109369463253715}
-  exploration_fraction: 0.35296290916927886
-  exploration_final_eps: 0.07480880216864305
+  target_update: {type: polyak, tau: 0.015469814728721214}
+  exploration_fraction: 0.23008298267023394
+  exploration_final_eps: 0.0768179920599369
   policy_kwargs: {net_arch: [128, 128]}
 
 FrozenLake-v1:
