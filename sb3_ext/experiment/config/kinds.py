@@ -21,14 +21,14 @@ from sb3_ext.experiment.config.expressions import EXPONENT_NUMBER, exponent_numb
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def _as_number(value: Any) -> Any:
+def as_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {value}")
     return exponent_number(value) if isinstance(value, str) and EXPONENT_NUMBER.match(value) else value
 
 
-Real = Annotated[float, AllowInfNan(False), BeforeValidator(_as_number)]
-Whole = Annotated[int, Field(lt=2**63), BeforeValidator(_as_number)]
+Real = Annotated[float, AllowInfNan(False), BeforeValidator(as_number)]
+Whole = Annotated[int, Field(lt=2**63), BeforeValidator(as_number)]
 Positive = Annotated[Real, Field(gt=0)]
 NotNegative = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]

@@ -10,8 +10,7 @@ from pydantic import BaseModel, ConfigDict, StrictBool
 
 from sb3_ext.errors import OptionError
 from sb3_ext.experiment.config.documents import PYTHON_OBJECT
-from sb3_ext.experiment.config.expressions import EXPONENT_NUMBER, exponent_number
-from sb3_ext.experiment.config.kinds import Positive, Real, validate_model
+from sb3_ext.experiment.config.kinds import Positive, Real, as_number, validate_model
 from sb3_ext.experiment.plain_data import plain
 
 _FORMS = "{low: 0.1, high: 1.0}, with log: true or a step if you like, or {choices: [a, b]}"
@@ -86,9 +85,8 @@ class Dimension:
 
 def _is_whole(bound: Any) -> bool:
     """As it was written, in quotes or not: 1e3 is whole, and 1.0 is not."""
-    if isinstance(bound, str):
-        return isinstance(exponent_number(bound), int) if EXPONENT_NUMBER.match(bound) else "." not in bound
-    return isinstance(bound, int)
+    number = as_number(bound)
+    return "." not in number if isinstance(number, str) else isinstance(number, int)
 
 
 def _range(where: str, spec: _Spec, is_whole: bool) -> BaseDistribution:

@@ -63,6 +63,7 @@ def test_whole_bounds_give_whole_numbers_unless_the_setting_is_real(fit):
         ("learning_starts", "low: '0', high: '5_000', step: '500'"),
         ("target_update.every", "low: '25', high: 2500"),
         ("target_update.tau", "low: '1e-3', high: '1'"),
+        ("target_update.tau", "low: '0.5', high: '1.0'"),
         ("max_grad_norm", "low: '1.0', high: '10.0'"),
     ],
 )
