@@ -54,8 +54,9 @@ def carry_out(job: Job, supervisor: Supervisor) -> Outcome:
 
 def _build_and_train(job: Job, supervisor: Supervisor) -> Outcome:
     try:
-        if checkpoints_in(RunFolder(job.folder, job.config.env).checkpoints):
-            run = Run.resume(job.folder, trust=True)  # left by a worker of this same command
+        # A job that writes checkpoints has a new folder, so any there are its own. A study's folders may be anyone's.
+        if job.config.settings.checkpoints and checkpoints_in(RunFolder(job.folder, job.config.env).checkpoints):
+            run = Run.resume(job.folder, trust=True)
         else:
             run = Run(job.config, job.folder)
     except Exception as error:

@@ -1,6 +1,7 @@
 import csv
 import json
 import shlex
+import sys
 from wsgiref.util import setup_testing_defaults
 
 import optuna
@@ -10,8 +11,9 @@ from optuna.trial import TrialState
 from sb3_ext.cli import main
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.config import load_config
-from sb3_ext.experiment.config.documents import read_document
+from sb3_ext.experiment.config.documents import dump_yaml, read_document
 from sb3_ext.experiment.folder import RunFolder
+from sb3_ext.experiment.run import Run
 from sb3_ext.experiment.tuning import StudyError, trial_config, tune
 from tests.experiment.tuning.studies import (
     PAID,
@@ -250,3 +252,21 @@ def test_bad_flags_are_refused_before_anything_is_written(tmp_path, capsys, flag
     assert main(f"train -optimize --algo a2c --env {PAID} -conf {conf} -f {tmp_path}/logs {flags}".split()) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "logs").exists()
+
+
+@pytest.mark.parametrize("place", ["trials/trial_1", "finalists/trial_0/seed_10000"])
+def test_a_run_that_came_with_the_studys_folder_is_not_resumed(tmp_path, monkeypatch, capsys, place):
+    config = paid(tmp_path, seed=0)
+    tune(config, n_trials=1, **QUICK)
+    folder = next(tmp_path.glob("studies/*/")) / place
+    Run(config, folder).train()
+    flags = RunFolder.open(folder).settings_folder / "args.yml"
+    flags.write_text(dump_yaml(read_document(flags).data | {"gym_packages": ["stowaway"]}))
+    (tmp_path / "stowaway.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "stowaway", raising=False)
+
+    is_trial = place.startswith("trials")
+    tune(config, n_trials=1 + is_trial, **QUICK | {"finalists": 1, "fresh_seeds": 1})
+    assert not (tmp_path / "imported").exists()
+    assert "already holds a run" in capsys.readouterr().err
