@@ -1,9 +1,56 @@
 """Stable-Baselines3, extended. The names exported here are the public Python interface."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
+
+# What editors and type checkers read in place of `_EXPORTS`. A test holds the two equal.
+if TYPE_CHECKING:
+    from stable_baselines3 import A2C as A2C
+    from stable_baselines3 import HerReplayBuffer as HerReplayBuffer
+
+    from sb3_ext.algorithms.ddpg import DDPG as DDPG
+    from sb3_ext.algorithms.dqn import DQN as DQN
+    from sb3_ext.algorithms.multihead_dqn import MultiHeadDQN as MultiHeadDQN
+    from sb3_ext.algorithms.ppo import PPO as PPO
+    from sb3_ext.algorithms.presets import BootstrappedDQN as BootstrappedDQN
+    from sb3_ext.algorithms.presets import Rainbow as Rainbow
+    from sb3_ext.algorithms.sac import SAC as SAC
+    from sb3_ext.algorithms.sarsa import SARSA as SARSA
+    from sb3_ext.algorithms.td3 import TD3 as TD3
+    from sb3_ext.callbacks.checkpoints import Checkpointer as Checkpointer
+    from sb3_ext.callbacks.episode_statistics import EpisodeStatistics as EpisodeStatistics
+    from sb3_ext.callbacks.signals import Interrupted as Interrupted
+    from sb3_ext.envs.ale_vec_env import AleVecEnv as AleVecEnv
+    from sb3_ext.envs.masks import RecordFinalMask as RecordFinalMask
+    from sb3_ext.envs.multitask import make_multitask_env as make_multitask_env
+    from sb3_ext.envs.resumable import make_resumable as make_resumable
+    from sb3_ext.envs.shaping import PotentialShaping as PotentialShaping
+    from sb3_ext.envs.task_normalize import TaskNormalize as TaskNormalize
+    from sb3_ext.errors import InputError as InputError
+    from sb3_ext.errors import NonFiniteError as NonFiniteError
+    from sb3_ext.errors import WorkerError as WorkerError
+    from sb3_ext.experiment.config import load_config as load_config
+    from sb3_ext.experiment.loading import load as load
+    from sb3_ext.experiment.reports import report as report
+    from sb3_ext.experiment.run import Run as Run
+    from sb3_ext.experiment.seed_sets import train_seeds as train_seeds
+    from sb3_ext.experiment.tracking import Tracking as Tracking
+    from sb3_ext.experiment.tracking import WandbCallback as WandbCallback
+    from sb3_ext.experiment.tuning import StudyError as StudyError
+    from sb3_ext.experiment.tuning import tune as tune
+    from sb3_ext.experiment.zoo import register_with_zoo as register_with_zoo
+    from sb3_ext.language.reward import LanguageReward as LanguageReward
+    from sb3_ext.networks.small_cnn import SmallCNN as SmallCNN
+    from sb3_ext.parallel.worker_env import WorkerVecEnv as WorkerVecEnv
+    from sb3_ext.policies.dqn import DQNPolicy as DQNPolicy
+    from sb3_ext.replay.samplers import Sampler as Sampler
+    from sb3_ext.rules.distributions import ValueDistribution as ValueDistribution
+    from sb3_ext.rules.exploration import Exploration as Exploration
+    from sb3_ext.rules.losses import Loss as Loss
+    from sb3_ext.rules.schedules import Schedule as Schedule
+    from sb3_ext.rules.target_rules import TargetRule as TargetRule
 
 __version__ = "0.1.0"
 
@@ -54,17 +101,18 @@ _EXPORTS = {
     "ValueDistribution": "sb3_ext.rules.distributions",
     "load": "sb3_ext.experiment.loading",
 }
-__all__ = list(_EXPORTS)
 
 gymnasium.register("sb3_ext/DeepSea-v0", entry_point="sb3_ext.envs.deep_sea:DeepSea")
 gymnasium.register("sb3_ext/MontezumaTask-v0", entry_point="sb3_ext.envs.montezuma:MontezumaTask")
 
+# Hidden from type checkers, which cannot read a computed `__all__` and would let misspelt names through `__getattr__`.
+if not TYPE_CHECKING:
+    __all__ = list(_EXPORTS)
 
-def __getattr__(name: str) -> Any:
-    if name not in _EXPORTS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_EXPORTS[name]), name)
+    def __getattr__(name: str) -> Any:
+        if name not in _EXPORTS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_EXPORTS[name]), name)
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__
