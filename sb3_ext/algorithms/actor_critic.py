@@ -173,7 +173,7 @@ class ActorCritic(OffPolicyExtension):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        actions, stored = super()._sample_action(learning_starts, action_noise, n_envs)
+        actions, stored = super()._sample_action(self._random_steps(learning_starts), action_noise, n_envs)
         return self._within_bounds(actions), stored
 
     def predict(

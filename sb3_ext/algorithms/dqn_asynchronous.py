@@ -83,7 +83,7 @@ class DQNAsynchronous(DQNRollouts, DQNHogwild):
             callback.on_rollout_start()
             num_collected_episodes = 0
             for num_collected_steps in range(1, train_freq.frequency + 1):
-                steps = self._take_steps(at_random=self.num_timesteps < learning_starts)
+                steps = self._take_steps(at_random=self.num_timesteps < self._random_steps(learning_starts))
                 # SB3's locals, and `envs`, which says whose each row is.
                 envs, observations, actions, new_obs, rewards, dones = map(joined, [*zip(*steps, strict=True)][:6])
                 buffer_actions, infos = actions, [info for step in steps for info in step.infos]

@@ -92,7 +92,7 @@ class DQNCollecting(DQNPredicting):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         start = perf_counter()
-        if self.num_timesteps < learning_starts:
+        if self.num_timesteps < self._random_steps(learning_starts):
             actions = self._actions.to_env(self._explores(None))
         elif self._predicts_itself:
             masks = {"action_masks": self._legal_now()[:, self._actions.exists]} if self._uses_masks else {}

@@ -72,7 +72,7 @@ class DQNRollouts(DQNCollecting):
         for num_collected_steps in range(1, train_freq.frequency + 1):
             if shortcuts and is_watched and not shortcuts.engine.can_act():
                 shortcuts = None
-            if shortcuts and self.num_timesteps >= learning_starts:
+            if shortcuts and (self.num_timesteps >= learning_starts or self.warm_up_with_policy):
                 actions = buffer_actions = self._explore_quickly(shortcuts)
             else:
                 actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)

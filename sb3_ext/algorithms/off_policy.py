@@ -37,6 +37,7 @@ class OffPolicyExtension(ReplayFiles):
     evaluation_tau: float | None
     replay: Choice
     target_networks: TargetNetworks
+    warm_up_with_policy = False  # before `learning_starts`, explore with the policy and not at random
 
     def _check_shared_options(self) -> None:
         parse_schedule("learning_rate", self.learning_rate)
@@ -135,6 +136,10 @@ class OffPolicyExtension(ReplayFiles):
         if reset_num_timesteps or self._last_obs is None:
             self._on_env_reset()
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+
+    def _random_steps(self, learning_starts: int) -> int:
+        """The number of steps at the start of training whose actions are uniformly random."""
+        return 0 if self.warm_up_with_policy else learning_starts
 
     def _on_env_reset(self) -> None:
         """`learn` is about to reset the envs."""
