@@ -17,7 +17,6 @@ class Held(structref.StructRefProxy):
     """Inside a kernel, `contents` is what `hold` was given."""
 
     contents: Any
-    _type: Any
     _numba_type_: Any = None  # numba reads it in every call, and the base class has a slow property
 
 
@@ -26,7 +25,7 @@ structref.define_proxy(Held, _HeldType, ["contents"])
 
 def hold(contents: Any) -> Held:
     held = _hold(contents)
-    held._numba_type_ = held._type
+    held._numba_type_ = super(Held, held)._numba_type_
     return held
 
 
