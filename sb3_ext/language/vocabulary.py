@@ -1,0 +1,265 @@
+"""The everyday English that the instruction reader knows without a model: word forms, synonyms and attributes."""
+
+import re
+from functools import lru_cache
+
+
+def listed(text: str) -> list[str]:
+    """The entries of a table, which commas and line ends separate."""
+    return [entry for part in re.split("[,\n]", text) if (entry := part.strip())]
+
+
+def word_set(text: str) -> frozenset[str]:
+    """The words of a table."""
+    return frozenset(text.split())
+
+
+_PAST_FORMS = {
+    form: verb
+    for verb, *forms in map(
+        str.split,
+        listed("""
+        beat beaten, become became, begin began begun, bend bent, bite bitten, blow blew blown, break broke broken
+        bring brought, build built, burn burnt, buy bought, catch caught, choose chose chosen, come came, creep crept
+        deal dealt, die died, dig dug, dive dove, do did done, draw drew drawn, drink drank drunk, drive drove driven
+        eat ate eaten, fall fell fallen, feed fed, fight fought, find found, flee fled, fling flung, fly flew flown
+        free freed, freeze froze frozen, get got gotten, give gave given, go went gone, hang hung, have had
+        hear heard, hide hid hidden, hold held, keep kept, lay laid, lead led, leap leapt, light lit, lose lost
+        make made, meet met, pay paid, ride rode ridden, ring rang rung, rise risen, run ran, say said, see saw seen
+        sell sold, send sent, shake shook shaken, shoot shot, sing sang sung, sink sank sunk, sit sat, slay slew slain
+        sleep slept, slide slid, smite smote, sneak snuck, sow sown, speak spoke spoken, spend spent, spill spilt
+        spin spun, stand stood, steal stole stolen, stick stuck, strike struck, sweep swept, swim swam swum
+        swing swung, take took taken, teach taught, tear tore torn, tell told, throw threw thrown, tie tied
+        tread trod trodden, untie untied, wake woke woken, wear wore worn, win won, write wrote written
+        """),
+    )
+    for form in forms
+}
+_ODD_FORMS = _PAST_FORMS | dict(
+    map(
+        str.split,
+        listed("""
+        dying die, tying tie, lying lie, goes go, does do, has have, lives life, knives knife, shelves shelf
+        wolves wolf, thieves thief, loaves loaf, men man, children child, people person, mice mouse, feet foot
+        """),
+    )
+)
+_SHORT_SYLLABLE = re.compile("[^aeiou]*[aeiou][^aeiouwxy]")  # "hop", whose final e in "hope" makes another word
+
+
+@lru_cache(maxsize=16384)
+def stem(word: str) -> str:
+    """What the tenses or numbers of a word share, after the first step of Porter's stemmer (1980)."""
+    word = _ODD_FORMS.get(word, word)
+    if is_plural(word):
+        word = word[:-1]
+    if (ending := re.search("(?<!e)ed$|ing$", word)) and re.search("[aeiouy]", base := word[: ending.start()]):
+        word = base + "e" if _SHORT_SYLLABLE.fullmatch(base) else base
+    if len(word) > 2 and word.endswith("e") and not _SHORT_SYLLABLE.fullmatch(word[:-1]):
+        word = word[:-1]
+    if len(word) > 2 and word[-1] == word[-2] and word.isalpha():
+        word = word[:-1]
+    return word[:-1] + "i" if len(word) > 2 and word.endswith("y") else word
+
+
+def is_plural(word: str) -> bool:
+    """Whether `word` ends as a plural does."""
+    return len(word) > 3 and word.endswith("s") and not word.endswith(("ss", "us", "is"))
+
+
+def is_past(word: str) -> bool:
+    """Whether `word` is a past tense or a past participle."""
+    regular = len(word) > 3 and word.endswith("ed") and not word.endswith("eed") and word != "shed"
+    return regular or word in _PAST_FORMS
+
+
+def is_gerund(word: str) -> bool:
+    """Whether `word` is a form such as "opening", which "ring" is not."""
+    return word.endswith("ing") and not stem(word).endswith("ing")
+
+
+DETERMINERS = word_set("a an the some any another your my its their his her our this that these those")
+PRONOUNS = word_set("it them him")
+NUMBERS = {
+    word: number
+    for number, word in enumerate(
+        """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
+        seventeen eighteen nineteen twenty""".split()
+    )
+} | {"thirty": 30, "forty": 40, "fifty": 50, "sixty": 60, "seventy": 70, "eighty": 80, "ninety": 90}
+
+# Each preposition's relation. Those of plain contact or arrival share one, since "step in" is "step on".
+AT = "at"
+RELATIONS = {
+    preposition: relation
+    for relation, *others in map(
+        str.split,
+        listed("""
+        at to in into inside within on onto upon atop toward towards for against through via up down out
+        beside alongside near, over across above, under below beneath underneath, from off outside
+        behind, infront, around past, between, with using, by, of
+        """),
+    )
+    for preposition in (relation, *others)
+}
+OPPOSITE_PARTICLES = {"up": "down", "down": "up", "on": "off", "off": "on", "in": "out", "out": "in"}
+
+# Words that a sentence model finds alike, though each excludes the others of its line.
+_ATTRIBUTES = {
+    "colour": "red green blue purple yellow grey black white orange pink brown violet cyan magenta teal",
+    "material": "wood stone iron gold silver bronze copper steel diamond glass plastic brass leather",
+    "place": "left right middle top bottom front back north south east west northeast northwest southeast southwest",
+    "size": "small medium large long short tall",
+    "turn": "clockwise anticlockwise forward backward",
+    "rank": "first second third fourth fifth sixth seventh eighth ninth tenth last",
+    "state": "hot cold wet dry empty full clean dirty raw cooked",
+    "side": "inner outer",
+}
+_FAMILY = {stem(word): family for family, words in _ATTRIBUTES.items() for word in words.split()}
+
+
+def attribute_family(word: str) -> str | None:
+    """The kind of attribute that a stem is, if it is one. The "2" of "room 2" and the "B" of "shelf B" are labels."""
+    return "label" if len(word) == 1 or any(c.isdigit() for c in word) else _FAMILY.get(word)
+
+
+# Other spellings and names of one thing; the first of each entry stands for the rest.
+SAME_WORD = {
+    stem(word): stem(first)
+    for first, *others in map(
+        str.split,
+        listed("""
+        grey gray, middle centre center central, left leftmost lefthand, right rightmost righthand, top upper topmost
+        bottom lower lowest, back rear, north northern, south southern, east eastern, west western, wood wooden
+        gold golden, large big huge bigger larger, small little tiny smaller, anticlockwise counterclockwise
+        first 1st, second 2nd, third 3rd, last final
+        """),
+    )
+    for word in others
+} | {stem(word): str(number) for word, number in NUMBERS.items()}
+
+# Words that do not change which thing is meant.
+EMPTY_WORDS = frozenset(
+    stem(word)
+    for word in """
+    nearest closest nearby single more extra additional new different other next own same whole entire fresh nice good
+    yourself me us you there here back again away home hand coloured colored square tile cell spot piece bit pinch dash
+    chunk lump splash sip cup bunch handful batch s
+    """.split()
+    if word != "back"
+)
+
+# A line is one sense: verbs that mean it, then after the bar those that may mean it when nothing fits better.
+_SENSES = """
+pick up, grab, take, get, fetch, collect, gather, obtain, acquire, retrieve, snatch, snag, seize, nab, scoop up, \
+get hold of, grab hold of, take hold of, get hands on, grasp, procure, pocket \
+| have, hold, lift, find, secure, claim, recover, steal, swipe, loot, hoist, earn, gain, bag, round up, go for, pluck
+drop, put down, set down, let go of, release, lay down, discard, ditch, get rid of | leave, throw away, let fall, dump
+put, place, set, lay, position, deposit, insert, stick, stow, store \
+| move, drop, put down, set down, lay down, bring, carry, leave, take, get, load, deliver, drop off, transfer, pop, \
+push, throw, toss, return
+deliver, bring, give, hand, hand over, drop off, hand in | take, carry, return, get, transport, haul, drop
+reach, go to, get to, arrive, visit, walk to, head to, head for, move to, navigate to, travel to, approach, come to, \
+make way to, make it to, find way to, proceed to, run to, drive to, return to, go, head, navigate, travel, proceed, \
+make for, end up, fly to, sail to, swim to, hurry, rush, dash, sprint, race, stop at, stop by, report to, advance to \
+| find, move, walk, run, drive, roll, enter, touch, step, stand, land, finish, end, get on, get onto, be, face, jump, \
+hop, park, locate, make run for, escape through, leave through, exit through, leave by, leave via, cross to, climb to
+enter, go into, go in, get into, walk into, step into, move into, head into, go inside, get inside, get in \
+| go to, get to, reach, visit, move, go, walk, drive, head, step, wander, stray, cross, set foot, proceed, advance, \
+move to, walk to, head to, drive to, proceed to, advance to, find, explore, trespass, venture, make way to, be, roll
+leave, exit, escape, get out of, go out of, depart, flee | get out
+touch, step, hit, collide, bump, crash, run into, fall, walk into, tread, stand, walk on, land, smash into, tumble, \
+bang into, ram | walk, run, go, enter, go into, go in, get into, get in, step into, drive, trip, slip, stumble, \
+plunge, drop, jump, set foot, knock, run over, strike, contact, wander, end up, trigger, approach, move into, brush
+open, open up | unlock, crack open, pry open, push open, pull open, throw open, swing open, force open, loot, unseal
+unlock, unbolt, unlatch | open
+close, shut, slam | seal, push shut, pull shut
+lock, bolt | secure
+turn on, switch on, activate, power on, power up, start, start up, enable, fire up, flip on, put on, boot | light, \
+ignite, heat, heat up, trigger, engage, use, run
+turn off, switch off, deactivate, power off, power down, shut off, shut down, disable, stop, flip off | kill, cut, \
+put out, extinguish
+light, ignite, kindle, set fire to | start, make, build, fire up, get going
+extinguish, put out, douse, blow out, snuff, quench
+climb up, go up, ascend, scale, get up, head up, move up, walk up, clamber up, climb to top of, come up, run up \
+| climb, take up, take, use, scramble up, make way up
+climb down, go down, descend, get down, head down, move down, walk down, clamber down, climb to bottom of, come down, \
+slide down, run down | climb, take down, take, use, scramble down, make way down, drop down
+jump, leap, hop, vault, spring | get on, get onto, grab, catch, swing, climb, grab hold of, land
+pass, get past, go past, walk past, sneak past, slip past, make it past, get by, run past, move past, overtake, bypass \
+| jump over, leap over, hop over, get over, get around, go around, clear, cross, sneak by, slip by, get beyond
+cross, go across, get across, walk across, traverse | go over, get over, walk over, pass
+kill, defeat, slay, beat, destroy, eliminate, take out, take down, vanquish, finish off, dispatch, wipe out, murder \
+| fight, get rid of, deal with, strike down, cut down, shoot, smash, hunt, fight off, bring down, put down, attack
+attack, strike, punch, fight, assault, stab | hit, hurt, harm, injure, kill, shoot, swing at
+shoot, fire, fire at, blast | hit, launch
+damage, break, smash, wreck, crush, shatter, ruin | destroy, harm, dent, crack, hurt
+crack, crack open, break open | break, open
+die, lose life, get killed, perish, be killed, get yourself killed
+take damage, get hurt, get injured, get damaged, get wounded, lose health, get harmed, suffer damage | get hit, take hit
+make, craft, build, construct, create, assemble, forge, put together, produce, manufacture, fashion, erect \
+| set up, put up, prepare, get, brew, place
+chop, cut, slice, dice, mince, chop up, cut up, slice up, dice up | hack
+chop down, cut down, fell, hack down | chop, cut, knock down, take down, bring down, harvest
+mine, dig, dig up, dig out, quarry, extract, excavate | get, collect, gather, obtain, harvest, fetch, break
+harvest, pick, reap, pluck | collect, gather, get
+eat, consume, devour, munch, snack on, gobble, feed on | have, swallow
+drink, sip, gulp, chug, quaff, swig | have, consume, swallow, use, take, down
+wash, clean, rinse, scrub, wipe, mop, wash up, clean up | do
+cook, bake, fry, roast, grill | prepare, make, heat
+burn, scorch, char, overcook, singe
+stir, mix, whisk, blend
+add, pour, sprinkle, put in, throw in, toss in, season with | put, use, mix in, stir in, season
+serve, dish up, serve up, plate up, dish out | plate, deliver, bring out, present
+push, press, shove, nudge, tap, click | hit, activate, use, move, operate, trigger
+pull, yank, tug, drag | flip, use, operate, activate, throw, work, trigger, move
+flip, toggle, flick, switch | use, hit, press, throw, activate, operate
+throw, toss, hurl, fling
+catch, capture, trap, reel in | get, hook, land, grab, snag
+rescue, save, free, liberate | release, help
+ring, sound, chime | strike, hit
+charge, recharge, charge up | top up, refill, fill up, power up, replenish, top off, juice up
+fill, refill, fill up, top up | load
+empty, drain, pour out | dump
+load, load up | fill, fill up, pack, pack up
+unload | empty
+repair, fix, mend | patch
+scan | read, check
+inspect, examine, check, look at, study | read, survey
+talk to, speak to, talk with, speak with, chat with, greet | meet, ask
+sleep, rest, nap, go to sleep, go to bed, lie down, doze
+wake, wake up, awaken, rouse, waken | disturb
+score, earn, rack up | get, gain, collect, win, make
+buy, purchase | get
+sell
+raise, lift, hoist, elevate | pick up
+lower
+win
+lose
+plant, sow
+water, irrigate
+feed
+finish, complete | do
+turn, rotate, spin, twist
+wear, put on, equip, don
+remove, take off
+send, transmit, mail, post
+print, print out | make, produce, generate, create
+"""
+
+
+def _verb_key(phrase: str) -> tuple[str, ...]:
+    return tuple(map(stem, phrase.split()))
+
+
+SENSES = [(listed(sure), listed(loose)) for sure, _, loose in (s.partition("|") for s in _SENSES.strip().splitlines())]
+SURE_SENSES: dict[tuple[str, ...], set[int]] = {}
+LOOSE_SENSES: dict[tuple[str, ...], set[int]] = {}
+for _sense, _verbs in enumerate(SENSES):
+    for _table, _phrases in zip((SURE_SENSES, LOOSE_SENSES), _verbs, strict=True):
+        for _phrase in _phrases:
+            _table.setdefault(_verb_key(_phrase), set()).add(_sense)
+
+VERBS = SURE_SENSES.keys() | LOOSE_SENSES.keys()
+VERB_STEMS = frozenset(verb[0] for verb in VERBS)
+(CONTACT,) = SURE_SENSES[_verb_key("touch")]
