@@ -88,7 +88,7 @@ def _train(args: argparse.Namespace) -> None:
         print(json.dumps({"kind": card.kind, "actions": card.action_names} | card.held_out))
         return
     if card.kind == "actions":
-        print(f"Actions (set them with --actions): {' '.join(card.action_names)}")
+        print(f"Actions (set them with --actions): {', '.join(card.action_names)}")
     print(f"{'Held-out accuracy':<32}{'model':>7}{'sentence-blind':>16}")
     for key, label in [("true_vs_swapped", "true against swapped sentence"), ("all_pairs", "the paper's pairs")]:
         if key in card.held_out:

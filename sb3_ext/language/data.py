@@ -18,6 +18,7 @@ from sb3_ext.storage.records import read_records
 FORMAT = 1
 HELD_OUT_SHARE = 0.2
 _IS_HELD_OUT = {"train": False, "training": False, "valid": True, "validation": True, "val": True, "test": True}
+_QUOTED = re.compile(r"""(?<!\w)(?:"([^"]*)"|'([^']*)')(?!\w)""")
 
 
 @dataclass(eq=False)
@@ -62,7 +63,7 @@ def _parse_row(row: dict[str, Any], where: str, index: int) -> Clip:
         plain_sentence(row["text"], "'text'"),
         _parse_actions(row["actions"]) if "actions" in row else None,
         _parse_observations(row["observations"]) if "observations" in row else None,
-        list(map(str, _items(names))) if names else None,
+        _parse_names(names, "'action_names'") if names else None,
         _IS_HELD_OUT.get(split),
         str(row.get("group", clip)),
         clip,
@@ -72,6 +73,19 @@ def _parse_row(row: dict[str, Any], where: str, index: int) -> Clip:
 def _items(cell: Any) -> Any:
     """A list, from JSON or from a CSV cell that separates its items with spaces, commas or semicolons."""
     return re.findall(r"""[^\s,;|\[\]"']+""", cell) if isinstance(cell, str) else cell
+
+
+def _parse_names(listed: str | list[Any], key: str) -> list[str]:
+    """Names may hold spaces, unless spaces alone separate them."""
+    if isinstance(listed, str):
+        text = listed.strip().removeprefix("[").removesuffix("]").strip()
+        separators = ",;|\n" if re.search("[,;|\n]", _QUOTED.sub("", text)) else r"\s"
+        name = rf"\s*(?:{_QUOTED.pattern}|([^{separators}]*))[ \t]*(?:[{separators}]\s*|$)"
+        listed = ["".join(groups) for groups in re.findall(name, text.rstrip(",;|"))[:-1]]
+    names = [str(name).strip() for name in listed]
+    if "" in names:
+        raise OptionError(key, f"action {names.index('')} has no name")
+    return names
 
 
 def _parse_actions(cell: Any) -> np.ndarray:
@@ -139,7 +153,7 @@ def _given_names(given: str) -> list[str]:
         return list(ATARI_ACTIONS)
     if given.strip().isdecimal() and int(given) <= MAX_ACTIONS:
         return numbered_actions(int(given))
-    names = _items(given)
+    names = _parse_names(given, "--actions")
     if len(names) < 2 or len({name.casefold() for name in names}) < len(names):
         raise OptionError("--actions", f"expected atari, a count up to {MAX_ACTIONS} or different names, not {given!r}")
     return names

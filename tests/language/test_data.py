@@ -89,6 +89,30 @@ def test_action_names(tmp_path):
     assert name_actions(read(tmp_path, [{"text": "jump left", "actions": [12]}]), None) == list(ATARI_ACTIONS)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "turn left, don't move, pick up",
+        " turn left;don't move ;pick up; ",
+        "turn left | don't move | pick up",
+        '["turn left", "don\'t move", "pick up"]',
+        "['turn left', \"don't move\", 'pick up']",
+        '"turn left" "don\'t move"  "pick up"',
+    ],
+)
+def test_action_names_keep_their_spaces(tmp_path, names):
+    clips = read(tmp_path, [{"text": "go", "actions": [2], "action_names": names}])
+    assert name_actions(clips, None) == name_actions(clips, names) == ["turn left", "don't move", "pick up"]
+
+
+def test_what_separates_action_names(tmp_path):
+    clips = read(tmp_path, [{"text": "go", "actions": [1]}])
+    assert name_actions(clips, "left  right up") == ["left", "right", "up"]
+    assert name_actions(clips, '"left, fast", right') == ["left, fast", "right"]
+    with pytest.raises(InputError, match="--actions: action 1 has no name"):
+        name_actions(clips, "left,,right")
+
+
 def test_windows_stay_inside_their_clip_and_need_five_moves(tmp_path):
     clips = [("up", [2, 0] * 6, "a"), ("wait", [0] * 8 + [4] * 4, "b"), ("down", [5] * 5, "c"), ("climb", [2] * 9, "a")]
     clips = read(tmp_path, [dict(zip(["text", "actions", "clip"], clip, strict=True)) for clip in clips])
