@@ -1,6 +1,7 @@
 """Validate every entry of a hyperparameter file without training.
 
-An env that is not installed or a path that cannot be imported is a warning; anything else is an error.
+All of an entry's faults are listed. An env that is not installed, a path that cannot be imported or a size past this
+machine's memory is a warning; anything else is an error.
 
 example:
   sb3-ext check hyperparams/dqn.yml --algo dqn

@@ -1,5 +1,6 @@
 from importlib.util import find_spec
 from pathlib import Path
+from textwrap import indent
 
 import pytest
 
@@ -71,3 +72,42 @@ def test_a_search_block_is_checked(tmp_path, capsys):
     assert main(["check", str(path)]) == 2
     [error] = capsys.readouterr().err.splitlines()
     assert error.startswith(f"error: {path}:8: CartPole-v1: search.gamma")
+
+
+WRONG_LINES = """\
+n_timesteps: many
+learning_rat: 1
+gamma: 2
+batch_size: !!int x
+n_envs: 1e7
+policy: MplPolicy
+noise_type: pink
+target_update: {type: poliak, tau: 0.1}
+loss: hubert
+normalize: dict(norm_obs=1 + 1)
+language: {modle: x}
+policy_kwargs:
+  net_ach: [8]
+  activation_fn: nn.Relu
+env_wrapper:
+- rl_zoo3.wrappers.FrameSkip: {skips: 2}
+- rl_zoo3.wrappers.FrameSkp
+search:
+  train_freq: {low: 9, high: 1}
+  replay.alpha: {low: 9, high: 1}
+"""
+
+
+def test_all_of_an_entrys_errors_are_listed_once_each(tmp_path, capsys):
+    (path := tmp_path / "dqn.yml").write_text("CartPole-v1:\n" + indent(f"{WRONG_LINES}noise_std: 0.1\n", "  "))
+    assert main(["check", str(path)]) == 2
+    errors = capsys.readouterr().err.splitlines()
+    lines = sorted(int(error.removeprefix(f"error: {path}:").partition(":")[0]) for error in errors)
+    assert lines == [line for line, text in enumerate(WRONG_LINES.splitlines(), 2) if not text.endswith(":")], errors
+
+
+def test_a_wrong_value_does_not_hide_an_env_that_does_not_suit(tmp_path, capsys):
+    (path := tmp_path / "dqn.yml").write_text("Pendulum-v1: {n_timesteps: 1, gamma: 2}")
+    assert main(["check", str(path)]) == 2
+    value, env = capsys.readouterr().err.splitlines()
+    assert "gamma: should be" in value and "but Pendulum-v1 has Box" in env

@@ -1,8 +1,9 @@
 """What a schema cannot tell: that envs and classes exist, and that the algorithm accepts its options together."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from sb3_ext.errors import InputError, OptionError
@@ -35,18 +36,22 @@ def check_tasks(config: "RunConfig") -> None:
         raise OptionError("tasks", f"{config.algo} learns one task. Use --algo multihead_dqn.")
     if config.recipe.tasks and config.recipe.frame_stack:
         raise OptionError("frame_stack", "cannot stack several tasks' observations. Stack them in an env_wrapper.")
-    for name, task in config.recipe.tasks.items():
-        with blamed_on(f"tasks.{name}"):
-            find_env(task.env)
 
 
-def check_calls(config: "RunConfig") -> None:
+def check_names(config: "RunConfig") -> None:
+    for check in name_checks(config):
+        check()
+
+
+def name_checks(config: "RunConfig") -> Iterator[Callable[[], object]]:
+    """One check for each task's env, each wrapper and each callback."""
     recipe = config.recipe
+    for name, task in recipe.tasks.items():
+        yield partial(blamed_on(f"tasks.{name}")(find_env), task.env)
     lists = {"env_wrapper": recipe.env_wrapper, "vec_env_wrapper": recipe.vec_env_wrapper}
     for key, calls in (lists | {"callback": config.training.callback}).items():
         for index, call in enumerate(calls):
-            with blamed_on(f"{key}.{index}" if len(calls) > 1 else key):
-                _check_call(call)
+            yield partial(blamed_on(f"{key}.{index}" if len(calls) > 1 else key)(_check_call), call)
 
 
 def _check_call(call: Call) -> None:
@@ -75,4 +80,4 @@ def check_constructor(config: "RunConfig") -> None:
             config.algorithm(env=None, _init_setup_model=False, **arguments)  # type: ignore[call-arg]
 
 
-CHECKS = (check_tasks, check_calls, check_vec_env, check_constructor)
+CHECKS = (check_tasks, check_names, check_vec_env, check_constructor)

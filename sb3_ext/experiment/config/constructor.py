@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.errors import InputError, OptionError, did_you_mean
 from sb3_ext.experiment.config.hyperparameters import validated_arguments
 from sb3_ext.experiment.config.names import import_class, resolve_names
+from sb3_ext.experiment.config.sizes import check_sizes
 from sb3_ext.experiment.registry import keyword_parameters
 from sb3_ext.networks.small_cnn import SMALLEST_NATURE_SIDE, fitted_to_grid
 from sb3_ext.rules.schedules import ProgressSchedule
@@ -24,11 +25,15 @@ _GIVEN_TO_POLICIES = ("observation_space", "action_space", "lr_schedule")
 
 
 def constructor_arguments(config: "RunConfig", env: VecEnv | None) -> dict[str, Any]:
-    """Everything but `env` and what the flags set. Without an env, the noise is checked and left out."""
+    """Everything but `env` and what the flags set. Without an env, the noise is checked and left out.
+
+    Sizes that would not fit in memory are refused.
+    """
     own, policy = getattr(config.algorithm, "plain_data_options", ()), _policy(config, env)
     options = dict(config.options)
     if "policy_kwargs" in options:
         options["policy_kwargs"] = _policy_kwargs(config, policy)
+    check_sizes(config, options, env)
     arguments = {key: value if key in own else resolve_names(value, key) for key, value in options.items()}
     has_cnn = policy in ("CnnPolicy", "CnnLstmPolicy")
     if has_cnn and env and (fitted := fitted_to_grid(arguments.get("policy_kwargs") or {}, env.observation_space)):

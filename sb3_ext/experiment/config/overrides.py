@@ -6,7 +6,7 @@ from typing import Any
 
 from sb3_ext.errors import InputError, OptionError
 from sb3_ext.experiment.config.documents import parse_document
-from sb3_ext.experiment.config.expressions import EXPONENT_NUMBER, exponent_number, parse_expression
+from sb3_ext.experiment.config.expressions import DECIMAL_NUMBER, EXPONENT_NUMBER, parse_expression
 
 # Keys whose text the zoo hands to `eval`.
 EXPRESSION_KEYS = ("normalize", "policy_kwargs", "replay_buffer_kwargs", "monitor_kwargs", "rollout_buffer_kwargs")
@@ -35,14 +35,16 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 def _parse_value(text: str) -> Any:
     """A Python literal as the zoo takes it, else YAML's inline form, else plain text."""
-    if EXPONENT_NUMBER.match(text):
-        return exponent_number(text)
+    if EXPONENT_NUMBER.match(text) or DECIMAL_NUMBER.match(text) or text in (".inf", "-.inf", "~"):
+        return parse_document(text, "value", typed=True).data
+    if re.match(r"""[^'"(\[{]*#""", text):  # Python would drop the rest as a comment
+        return text
     try:
         return parse_expression(text)
     except InputError:
         if re.search(r"\w\(|^lambda\b|^[('\"]", text):
             raise
-        return parse_document(text, "value").data if text.startswith(("[", "{")) else text
+        return parse_document(text, "value", typed=True).data if text.startswith(("[", "{")) else text
 
 
 def parse_expression_keys(entry: Mapping[str, Any]) -> dict[str, Any]:

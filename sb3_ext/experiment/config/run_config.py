@@ -1,5 +1,6 @@
 """One run, fully described and validated."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,10 +20,13 @@ from sb3_ext.experiment.config.kinds import validate_flags, validate_model
 from sb3_ext.experiment.config.overrides import apply_overrides, parse_expression_keys, without_rivals
 from sb3_ext.experiment.config.recipe import EnvRecipe
 from sb3_ext.experiment.config.settings import RunSettings
+from sb3_ext.experiment.config.sizes import out_of_memory
 from sb3_ext.experiment.config.sources import choose_entry, read_entries, shipped_file
 from sb3_ext.experiment.env_ids import find_env
 from sb3_ext.experiment.registry import ALGORITHMS, algorithm_class, algorithm_name, keyword_parameters
 from sb3_ext.storage.imports import import_modules
+
+logger = logging.getLogger("sb3_ext")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class RunConfig:
     @classmethod
     def from_entry(cls, algo: str, env: str, document: Document, name: str, settings: RunSettings) -> "RunConfig":
         """Not yet checked, so that overrides can still complete it."""
+        if faults := document.faults_in(name):
+            raise InputError(faults[0].message)
         label = f": {name}" if name else ""
         paths = [(), *(path[1:] for path in document.lines if path[0] == name)]
         origins = {".".join(path): document.where(name, *path) + label for path in paths}
@@ -109,11 +115,14 @@ class RunConfig:
 
     @contextmanager
     def located(self) -> Iterator[None]:
-        """Add the file and line to the `OptionError`s of the block."""
+        """Add the file and line to the `OptionError`s of the block, and blame a setting where memory runs out."""
         try:
             yield
         except OptionError as error:
             raise InputError(self.describe(error)) from error
+        except MemoryError:
+            too_large = out_of_memory(self)
+            raise InputError(self.describe(too_large)) from too_large
 
     def describe(self, error: OptionError) -> str:
         message = str(error) if error.key else error.reason
@@ -144,4 +153,7 @@ def load_config(
     if "tasks" not in document.data[name] and "tasks" not in (overrides or {}):
         find_env(env)
     config = RunConfig.from_entry(algo, env, document, name, run_settings)
+    if faults := document.faults:
+        others = f" `sb3-ext check` lists all {len(faults)} faults." if len(faults) > 1 else ""
+        logger.warning(f"{faults[0].message} That is outside the entry {name!r}, so it is ignored.{others}")
     return replace(config, conf_file=str(conf_file) if conf_file else None).with_overrides(overrides or {})

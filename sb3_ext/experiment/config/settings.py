@@ -8,6 +8,7 @@ import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from sb3_ext.experiment.config.kinds import Count, Positive, Whole
+from sb3_ext.experiment.config.sizes import MAX_ENVS
 
 PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 
@@ -26,13 +27,13 @@ class RunSettings(BaseModel):
     trust: bool = False
 
     device: str = "auto"
-    num_threads: Whole = -1
+    num_threads: Annotated[Whole, Field(le=4096)] = -1
     vec_env: Literal["dummy", "subproc", "ale"] = "dummy"
     gym_packages: list[str] = []
 
     eval_freq: Whole = 25_000
     eval_episodes: Count = 5
-    n_eval_envs: Count = 1
+    n_eval_envs: Annotated[Count, Field(le=MAX_ENVS)] = 1
     eval_env_kwargs: dict[str, Any] | None = None
 
     checkpoints: bool = True

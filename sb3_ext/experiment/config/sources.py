@@ -9,7 +9,7 @@ from typing import Any
 
 import sb3_ext
 from sb3_ext.errors import InputError, did_you_mean
-from sb3_ext.experiment.config.documents import Document, read_document
+from sb3_ext.experiment.config.documents import Document, Fault, read_document
 from sb3_ext.experiment.env_ids import UnknownEnvError, bare_id, find_env, is_atari
 from sb3_ext.experiment.registry import algorithm_name
 from sb3_ext.storage.imports import import_object
@@ -29,22 +29,27 @@ def shipped_file(algorithm: type) -> Path:
 
 
 def read_entries(source: str | Path) -> Document:
-    """A document whose data maps entry names to entries."""
+    """A document whose data maps entry names to entries. Its `faults` stop only the entries that they are in."""
     document = _read(source)
     data = document.data
     if not data or not isinstance(data, dict):
-        raise InputError(f"{document.name}: expected env ids, each with its hyperparameters indented under it")
+        expected = f"{document.name}: expected env ids, each with its hyperparameters indented under it"
+        raise InputError(document.faults[0].message if document.faults else expected)
     if "n_timesteps" in data and not any(isinstance(each, dict) and "n_timesteps" in each for each in data.values()):
         lines = {(SINGLE_ENTRY, *path): line for path, line in document.lines.items()}
-        return Document(document.name, {SINGLE_ENTRY: data}, lines)
+        faults = [Fault((SINGLE_ENTRY, *fault.path), fault.message) for fault in document.faults]
+        return Document(document.name, {SINGLE_ENTRY: data}, lines, faults=faults)
     names: dict[str, str] = {}
-    for name, entry in data.items():
-        where = document.where(str(name))
-        if not isinstance(entry, dict):
-            raise InputError(f"{where}: {name}: expected an env id with its hyperparameters indented under it")
+    document.data = {}
+    for key, entry in data.items():
+        name, where = str(key), document.where(str(key))
         if (first := names.setdefault(_folded(name), name)) != name:
-            raise InputError(f"{where}: duplicate entry {name!r}: it differs from {first!r} only in letter case")
-    document.data = {str(name): entry for name, entry in data.items()}
+            reason = f"duplicate entry {name!r}: it differs from {first!r} only in letter case."
+            document.faults.append(Fault((first,), f"{where}: {reason}"))
+        elif not isinstance(entry, dict) and not document.faults_in(name):
+            reason = "expected an env id with its hyperparameters indented under it."
+            document.faults.append(Fault((name,), f"{where}: {name}: {reason}"))
+        document.data.setdefault(first, entry if isinstance(entry, dict) else {})
     return document
 
 
@@ -55,7 +60,7 @@ def _read(source: str | Path) -> Document:
             raise InputError(f"cannot read {path}: no such file")
         return Document(str(path), runpy.run_path(str(path)).get("hyperparams") or _no_hyperparams(path))
     if path.suffix.lower() in (".yml", ".yaml") or path.exists() or not re.fullmatch(r"[\w.]+", str(source)):
-        return read_document(path)
+        return read_document(path, keep_faults=True)
     return Document(str(source), getattr(import_object(str(source)), "hyperparams", None) or _no_hyperparams(source))
 
 

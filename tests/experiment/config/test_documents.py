@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.config.documents import PYTHON_OBJECT, dump_yaml, parse_document, read_document
+from sb3_ext.experiment.config.overrides import parse_assignments
 
 TEXT = "# café\nA:\n  rate: 1e-4\n  count: 5e4\n  big: 50_000\n  flags: [yes, True, off]\n  nothing: None\n"
 CLEAN = {"A": {"rate": 0.0001, "count": 50000, "big": 50000, "flags": [True, True, False], "nothing": None}}
@@ -104,3 +105,35 @@ def test_what_is_dumped_reads_back(data):
 def test_text_that_looks_like_something_else_stays_text():
     data = {"a": ["1e-4", "None", "yes", "<<", "a\N{NO-BREAK SPACE}b", "line\N{LINE SEPARATOR}break"]}
     assert parse_document(dump_yaml(data), "f").data == data
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("050000", 50000),
+        ("-010", -10),
+        ("0_10", 10),
+        ("[064, 096]", [64, 96]),
+        ("!!int 010", 10),
+        ("010.5", 10.5),
+        ("-.5", -0.5),
+        ("0x10", 16),
+        ("'010'", "010"),
+        ("!!str 080", "080"),
+        ("1:30", "1:30"),
+        ("[16:9, 1:30.5]", ["16:9", "1:30.5"]),
+        ("2024-01-02", "2024-01-02"),
+        ("{on: off, no: 1, true: 2}", {"on": False, "no": 1, True: 2}),
+    ],
+)
+def test_a_value_means_what_it_looks_like_in_a_file_and_in_a_flag(tmp_path, text, value):
+    assert repr(read(tmp_path, f"x: {text}").data["x"]) == repr(value)
+    if not text.startswith("!!"):
+        assert repr(parse_assignments([f"x:{text}"])["x"]) == repr(value)
+
+
+def test_text_that_a_run_stored_without_quotes_stays_text(tmp_path):
+    for name in ("args.yml", "config.yml"):
+        (tmp_path / name).write_text("log_folder: 0809\n")
+        assert read_document(tmp_path / name).data == {"log_folder": "0809"}
+    assert read(tmp_path, dump_yaml(["0809", "010", "-.5", "1:30"])).data == ["0809", "010", "-.5", "1:30"]

@@ -4,7 +4,9 @@ import re
 import pytest
 
 from sb3_ext.cli import main
-from sb3_ext.experiment.config import load_config
+from sb3_ext.errors import InputError
+from sb3_ext.experiment.config import load_config, sizes
+from sb3_ext.experiment.config.overrides import parse_assignments
 from sb3_ext.experiment.run import Run
 from tests.experiment import toy_envs
 
@@ -73,6 +75,8 @@ def test_a_wrong_entry_gives_its_line_and_makes_no_folder(tmp_path, capsys, algo
         ("--algo dqn -params tau:0.5 target_update:hard", "cannot be given beside target_update"),
         ("-n 0", "n_timesteps: should be greater"),
         ("--eval-episodes 0", "--eval-episodes: should be greater"),
+        ("--n-eval-envs 1e7", "--n-eval-envs: should be less than or equal to 65536"),
+        ("--num-threads 1e6", "--num-threads: should be less"),
         ("--device gpu", "--device: should be auto"),
         ("-conf missing.yml", "cannot read missing.yml"),
         ("-i missing.zip", "missing.zip"),
@@ -131,3 +135,89 @@ def test_a_python_module_is_a_config(tmp_path, monkeypatch):
     (tmp_path / "my_params.py").write_text("hyperparams = {'CartPole-v1': dict(n_timesteps=1e3, gamma=0.5)}")
     monkeypatch.syspath_prepend(tmp_path)
     assert load_config("dqn", "CartPole-v1", "my_params").options == {"gamma": 0.5}
+
+
+SOUND = "CartPole-v1: {n_timesteps: 7}\n"
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "workers: 3\n",
+        "Acrobot-v1:\n",
+        "seeds: [1, 2]\n",
+        "Acrobot-v1: {n_timesteps: 1}\nAcrobot-v1: {n_timesteps: 2}\n",
+        "Acrobot-v1: {n_timesteps: 1}\nacrobot-v1: {n_timesteps: 2}\n",
+        "Acrobot-v1: {n_timesteps: 1, n_timesteps: 2}\n",
+        "Acrobot-v1: {n_timesteps: 1, gamma: !!set {a}}\n",
+        "Acrobot-v1: {n_timesteps: !!int many}\n",
+        "Acrobot-v1: {n_timesteps: 1, <<: 3}\n",
+        "Acrobot-v1: {n_timesteps: 1, [a]: 3}\n",
+    ],
+)
+def test_a_fault_stops_only_its_own_entry_and_check(tmp_path, caplog, capsys, other):
+    path = write(tmp_path, f"{SOUND}{other}default: {{n_timesteps: 9}}\n")
+    assert load_config("dqn", "CartPole-v1", path).n_timesteps == 7
+    [warning] = caplog.messages
+    assert re.match(rf"{path}:[23]: .* outside the entry 'CartPole-v1'", warning)
+    assert main(["check", str(path), "--algo", "dqn"]) == 2
+    [error] = capsys.readouterr().err.splitlines()
+    assert warning.startswith(error.removeprefix("error: "))
+    if other.startswith("Acrobot"):
+        with pytest.raises(InputError, match=r"c\.yml:[23]: "):
+            load_config("dqn", "Acrobot-v1", path)
+
+
+def test_a_fault_in_an_anchor_stops_the_entries_that_merge_it(tmp_path):
+    path = write(tmp_path, "base: &base {gamma: 0.5, gamma: 0.9}\nCartPole-v1: {<<: *base, n_timesteps: 1}\n")
+    with pytest.raises(InputError, match=":1: duplicate key 'gamma'"):
+        load_config("dqn", "CartPole-v1", path)
+
+
+@pytest.mark.parametrize(
+    ("algo", "key", "value"),
+    [
+        ("dqn", "n_envs", "1e7"),
+        ("dqn", "frame_stack", "1e9"),
+        ("dqn", "frame_stack", "'1e9'"),
+        ("dqn", "batch_size", "1e12"),
+        ("dqn", "n_steps", "1e12"),
+        ("dqn", "gradient_steps", "1e12"),
+        ("dqn", "n_heads", "1e9"),
+        ("dqn", "distribution", "{type: categorical, n_atoms: 1e12}"),
+        ("dqn", "distribution", "{type: quantile, n_quantiles: 1e6}"),
+        ("dqn", "asynchronous", "{type: hogwild, learners: 1e6}"),
+        ("dqn", "policy_kwargs", "{net_arch: [1e7, 1e7]}"),
+        ("qrdqn", "policy_kwargs", "{n_quantiles: 1e6}"),
+        ("ppo", "n_steps", "1e13"),
+        ("a2c", "policy_kwargs", "{net_arch: {pi: [8], vf: [1e13]}}"),
+        ("ppo_lstm", "policy_kwargs", "{lstm_hidden_size: 1e7}"),
+        ("sac", "policy_kwargs", "{n_critics: 1e6}"),
+        ("ars", "n_delta", "1e13"),
+    ],
+)
+def test_an_oversize_setting_is_refused_where_it_was_set(tmp_path, algo, key, value):
+    refusal = rf"{key}[\w.]*: (should be at most|with [\d,]+, .* GB of memory)"
+    with pytest.raises(InputError, match=rf"c\.yml:3: default: {refusal}"):
+        load_config(algo, "CartPole-v1", write(tmp_path, f"default:\n  n_timesteps: 1\n  {key}: {value}\n"))
+    with pytest.raises(InputError, match=f"^override: {refusal}"):
+        load_config(algo, "CartPole-v1", write(tmp_path, SOUND), parse_assignments([f"{key}:{value}"]))
+
+
+def test_a_rollout_is_measured_with_the_envs_observations(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizes, "memory_bytes", lambda: 10**9)
+    overrides = {"n_steps": 10**6, "frame_stack": 100}  # 100 frames of 4 floats, and 7 more floats, for each step
+    config = load_config("ppo", "CartPole-v1", write(tmp_path, SOUND), overrides, log_folder=tmp_path)
+    with pytest.raises(InputError, match=r"override: n_steps: with 1,000,000, a rollout would need at least 1\.6 GB"):
+        Run(config)
+
+
+def test_a_batch_size_that_is_only_a_ceiling_may_be_huge(tmp_path):
+    config = load_config("sarsa", "CartPole-v1", write(tmp_path, SOUND), {"batch_size": 10**12})
+    assert config.options["batch_size"] == 10**12
+
+
+def test_memory_that_runs_out_in_a_wrapper_is_blamed_on_its_size(tmp_path):
+    wrapper = {"env_wrapper": {"rl_zoo3.wrappers.HistoryWrapper": {"horizon": 10**16}}}
+    with pytest.raises(InputError, match=r"override: env_wrapper.*horizon: building the run needs more memory"):
+        Run(load_config("sac", "Pendulum-v1", overrides=wrapper, log_folder=tmp_path))
