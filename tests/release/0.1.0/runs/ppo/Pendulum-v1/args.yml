@@ -1,0 +1,32 @@
+algo: ppo
+env: Pendulum-v1
+conf_file: entry.yml
+n_timesteps: 192
+env_kwargs:
+  max_episode_steps: 25
+seed: 0
+log_folder: logs
+uuid: false
+trained_agent: ''
+truncate_last_trajectory: true
+preload_replay: ''
+trust: false
+device: cpu
+num_threads: -1
+vec_env: dummy
+gym_packages: []
+eval_freq: 80
+eval_episodes: 1
+n_eval_envs: 1
+eval_env_kwargs: null
+checkpoints: true
+checkpoint_seconds: 60.0
+keep_checkpoints: 1
+save_freq: -1
+save_replay_buffer: false
+dump_replay: false
+batch_sheet: false
+verbose: 0
+progress: false
+log_interval: -1
+tensorboard_log: ''
