@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sb3_ext.engine.watch import has_step_hooks
 from sb3_ext.errors import NonFiniteError
+from sb3_ext.rules import foreach
 
 UNUSUAL_ADAM_SETTINGS = ("amsgrad", "maximize", "differentiable", "decoupled_weight_decay")
 
@@ -34,6 +35,7 @@ class Stepper:
         optimizer = self.optimizer
         if optimizer.state is not self._state:  # new, or replaced by load_state_dict
             self._state, self._is_fused = optimizer.state, _use_fused_adam(optimizer)
+            self._may_step_directly = self._is_fused and _has_adam_kernel()
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         for parameter in parameters:
             parameter.grad = None
@@ -42,22 +44,22 @@ class Stepper:
         loss.backward(inputs=parameters)
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if max_value is not None:
-            torch._foreach_clamp_min_(gradients, -max_value)
-            torch._foreach_clamp_max_(gradients, max_value)
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            foreach.clamp_min_(gradients, -max_value)
+            foreach.clamp_max_(gradients, max_value)
+        norm = torch.linalg.vector_norm(torch.stack(foreach.norm(gradients)))
 
         if norm.is_cpu:
             size = norm.item()
             if not math.isfinite(size + loss.item()):
                 raise non_finite(self._what, loss.item())
             if max_norm is not None and size + 1e-6 > max_norm:
-                torch._foreach_mul_(gradients, max_norm / (norm + 1e-6))
+                foreach.mul_(gradients, max_norm / (norm + 1e-6))
         else:
             if max_norm is not None:
-                torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+                foreach.mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
             if self._is_fused:  # how GradScaler has a step skipped on the device
                 vars(optimizer)["found_inf"] = (~(norm + loss.detach()).isfinite()).float()
-        if not (self._is_fused and norm.is_cpu and _step_directly(optimizer, parameters, gradients)):
+        if not (self._may_step_directly and norm.is_cpu and _step_directly(optimizer, parameters, gradients)):
             optimizer.step()
         vars(optimizer).pop("found_inf", None)
         return norm
@@ -72,11 +74,22 @@ def _step_directly(optimizer: Any, parameters: list[Tensor], gradients: list[Ten
     if not (is_plain and is_complete) or any(map(group.get, UNUSUAL_ADAM_SETTINGS)) or has_step_hooks(optimizer):
         return False
     means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
-    torch._foreach_add_(steps, 1)
+    foreach.add_(steps, 1)
     settings = {"lr": group["lr"], "beta1": group["betas"][0], "beta2": group["betas"][1], "eps": group["eps"]}
     settings |= {"weight_decay": group["weight_decay"], "amsgrad": False, "maximize": False}
     torch._fused_adam_(parameters, gradients, means, squares, [], steps, **settings)
     return True
+
+
+def _has_adam_kernel() -> bool:
+    """Whether this torch's private parts work as `_step_directly` expects. A first step moves a weight by the rate."""
+    weight = torch.zeros(1, dtype=torch.float32, device="cpu")
+    optimizer = torch.optim.Adam([weight], lr=0.5)
+    optimizer.state[weight] = {"exp_avg": weight.clone(), "exp_avg_sq": weight.clone(), "step": weight.new_zeros(())}
+    try:
+        return _step_directly(optimizer, [weight], [torch.ones_like(weight)]) and abs(weight.item() + 0.5) < 1e-4
+    except (AttributeError, TypeError, RuntimeError):
+        return False
 
 
 def _use_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
@@ -85,6 +98,7 @@ def _use_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
     parameters = [parameter for group in groups for parameter in group["params"]]
     if (
         type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW)
+        or not hasattr(torch, "_fused_adam_")
         or any(group["fused"] is False or group["foreach"] is not None or group["differentiable"] for group in groups)
         or not all(p.is_floating_point() and p.is_contiguous() and (p.is_cpu or p.is_cuda) for p in parameters)
     ):

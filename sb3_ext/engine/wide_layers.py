@@ -18,7 +18,8 @@ class WideLayers(TorchFunctionMode):
     def suit(network: nn.Module) -> bool:
         has_kernels = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
         dense = [module.linear[0] for module in network.modules() if type(module) is NatureCNN]
-        return has_kernels and any(_is_wide(layer.weight) for layer in dense if type(layer) is nn.Linear)
+        is_wide = any(_is_wide(layer.weight) for layer in dense if type(layer) is nn.Linear)
+        return has_kernels and is_wide and _has_product_kernel()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.linear and not kwargs and _gains(*args):
@@ -46,6 +47,15 @@ def _gains(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
 
 def _is_wide(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype is torch.float32 and weight.numel() >= _LEAST_WEIGHTS
+
+
+def _has_product_kernel() -> bool:
+    """The operator is private, so a newer torch may lack it or take other arguments."""
+    row = torch.ones(1, 3, dtype=torch.float32, device="cpu")
+    try:
+        return _times_transposed(row, row).tolist() == [[3]]
+    except (AttributeError, TypeError, RuntimeError):
+        return False
 
 
 def _times_transposed(first: Tensor, second: Tensor) -> Tensor:

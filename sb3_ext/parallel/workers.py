@@ -46,7 +46,8 @@ class _Worker:
         """A frozen worker would otherwise hold the parent for ever, halfway through a long message."""
         if sys.platform == "win32" or self.line.closed:
             return
-        with socket.socket(fileno=os.dup(self.line.fileno())) as line:
+        # macOS refuses the options once the worker has gone, and nothing can block on its line then.
+        with suppress(OSError), socket.socket(fileno=os.dup(self.line.fileno())) as line:
             line.setblocking(True)
             for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
                 line.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(min(seconds, 1e9)), 0))
@@ -176,7 +177,8 @@ class Workers:
 
     def _hung(self, worker: _Worker) -> NoReturn:
         if DUMP_STACK and worker.process.pid:
-            os.kill(worker.process.pid, DUMP_STACK)
+            with suppress(OSError):  # it may have gone just now
+                os.kill(worker.process.pid, DUMP_STACK)
         self._fail(f"{worker.name} did not answer within the timeout of {self._timeout:g} s.\n{worker.stack()}")
 
     def _fail(self, message: str) -> NoReturn:

@@ -8,7 +8,7 @@ from torch.distributions import Distribution
 
 @contextmanager
 def unchecked_distributions() -> Iterator[None]:
-    checks = Distribution._validate_args
+    checks = getattr(Distribution, "_validate_args", __debug__)  # private; the latter is its default
     Distribution.set_default_validate_args(False)
     try:
         yield

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from sb3_ext.rules import foreach
 from sb3_ext.rules.choices import Count, Positive
 
 LONG_INTERVAL = 1000
@@ -36,7 +37,7 @@ class Hard(TargetRule):
     default_every = LONG_INTERVAL
 
     def update(self, online: list[Tensor], target: list[Tensor], tau: float) -> None:
-        torch._foreach_copy_(target, online)
+        foreach.copy_(target, online)
 
 
 class NoTarget(Hard):
@@ -52,7 +53,7 @@ class Averaged(Hard):
 
 class Polyak(TargetRule):
     def update(self, online: list[Tensor], target: list[Tensor], tau: float) -> None:
-        torch._foreach_lerp_(target, online, tau)
+        foreach.lerp_(target, online, tau)
 
 
 class BiasCorrected(TargetRule):
@@ -62,7 +63,7 @@ class BiasCorrected(TargetRule):
 
     def update(self, online: list[Tensor], target: list[Tensor], tau: float) -> None:
         self.online_share += tau * (1 - self.online_share)
-        torch._foreach_lerp_(target, online, tau / self.online_share)
+        foreach.lerp_(target, online, tau / self.online_share)
 
     def state_dict(self) -> dict[str, Any]:
         return {"online_share": self.online_share}
@@ -80,9 +81,11 @@ class TSoft(TargetRule):
         self.total_weight: Tensor | None = None  # W
 
     def update(self, online: list[Tensor], target: list[Tensor], tau: float) -> None:
-        gaps = torch._foreach_sub(online, target)
-        norms = torch._foreach_div(torch._foreach_norm(gaps), [math.sqrt(gap.numel()) for gap in gaps])
-        distance = torch.stack(norms).double().square()
+        gaps = foreach.sub(online, target)
+        norms = foreach.div(foreach.norm(gaps), [math.sqrt(gap.numel()) for gap in gaps])
+        distance = (
+            torch.stack(norms).to(torch.float32 if gaps[0].is_mps else torch.float64).square()
+        )  # MPS has no other
         if self.scale is None or self.total_weight is None:
             self.scale = distance.clamp(min=self.SCALE_FLOOR)
             self.total_weight = torch.full_like(distance, (1 - tau) / tau)
@@ -90,12 +93,20 @@ class TSoft(TargetRule):
 
         weight = (self.nu + 1) / (self.nu + distance / scale)
         steps = weight / (total_weight + weight)
-        torch._foreach_addcmul_(target, gaps, steps.to(gaps[0].dtype).unbind())
+        foreach.addcmul_(target, gaps, steps.to(gaps[0].dtype).unbind())
         self.scale = scale.lerp(distance, tau * weight * self.nu / (self.nu + 1)).clamp(min=self.SCALE_FLOOR)
         self.total_weight = (1 - tau) * (total_weight + weight)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": self.scale, "total_weight": self.total_weight}
+        """As plain numbers, since a float64 tensor could not be loaded onto every device."""
+        state = {"scale": self.scale, "total_weight": self.total_weight}
+        return {name: None if values is None else values.tolist() for name, values in state.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scale, self.total_weight = (
+            None if values is None else torch.as_tensor(values, dtype=torch.float64, device="cpu")
+            for values in (state["scale"], state["total_weight"])
+        )
 
 
 TARGET_RULES: dict[str, type[TargetRule]] = {

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sb3_ext.errors import OptionError, did_you_mean
+from sb3_ext.rules import foreach
 from sb3_ext.rules.choices import Choice, Count, Share, construct, split_choice, validated
 from sb3_ext.rules.schedules import Clocks, Schedule, parse_schedule
 from sb3_ext.rules.target_rules import TARGET_RULES, Averaged, Hard, NoTarget, TargetRule
@@ -137,7 +138,7 @@ class TargetUpdater:
         for part in self._parts:
             part.update(clocks)
         if self._statistics[0]:
-            torch._foreach_copy_(*self._statistics)
+            foreach.copy_(*self._statistics)
         self.n_applied += 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -199,11 +200,11 @@ def copy_network(network: Network) -> Network:
 
 @torch.no_grad()
 def polyak_step(online: nn.Module, target: nn.Module, tau: float) -> None:
-    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), tau)
+    foreach.lerp_(list(target.parameters()), list(online.parameters()), tau)
 
 
 @torch.no_grad()
 def weight_distance(online: nn.Module, target: nn.Module) -> float:
     """The Euclidean distance between the two networks' weights."""
-    gaps = torch._foreach_sub(list(online.parameters()), list(target.parameters()))
-    return float(torch.stack(torch._foreach_norm(gaps)).norm())
+    gaps = foreach.sub(list(online.parameters()), list(target.parameters()))
+    return float(torch.stack(foreach.norm(gaps)).norm())

@@ -1,8 +1,10 @@
 """The pool itself. Its processes are forked here, which takes no time; test_failures.py spawns them."""
 
+import errno
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import time
 from functools import partial
@@ -119,3 +121,17 @@ def test_a_worker_outlasts_a_signal_while_it_starts(number, start, monkeypatch):
 
 def blocked_signals(_):
     return signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+def test_closing_ends_every_worker_where_a_lines_options_are_refused(start, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")  # as macOS does once the peer has gone
+
+    pool = start(2)
+    processes = [worker.process for worker in pool._workers]
+    processes[0].kill()
+    processes[0].join()
+    monkeypatch.setattr(socket.socket, "setsockopt", refuse)
+    pool.close()
+    assert pool.is_closed
+    assert not any(process.is_alive() for process in processes)

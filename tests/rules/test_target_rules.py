@@ -66,3 +66,25 @@ def test_a_tensor_that_never_moves_stays_as_it_is(name):
         rule.update(online, target, 0.1)  # at this tau, t_soft's scale would underflow even in float64
     assert target[0].tolist() == online[0].tolist() == [0.0, 2.5]
     assert all(torch.as_tensor(value).isfinite().all() for value in rule.state_dict().values())
+
+
+class OnMPS(torch.Tensor):
+    """Like Apple's device, it has no float64."""
+
+    is_mps = True
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        assert not (isinstance(result, cls) and result.dtype == torch.float64), "MPS has no float64"
+        return result
+
+
+@pytest.mark.parametrize("stored_as", [list, lambda values: torch.tensor(values, dtype=torch.float64)])
+def test_t_soft_goes_on_where_there_is_no_float64(stored_as):
+    rule, target = TARGET_RULES["t_soft"](), torch.zeros(2).as_subclass(OnMPS)
+    rule.load_state_dict({"scale": stored_as([1.0]), "total_weight": stored_as([0.6])})
+    rule.update([torch.full((2,), 2.0).as_subclass(OnMPS)], [target], 0.5)
+    # The weight is 2 / (1 + 4 / 1) = 0.4, and so the step 0.4 / (0.6 + 0.4).
+    assert target.tolist() == pytest.approx([0.8, 0.8])
+    assert rule.state_dict() == {"scale": pytest.approx([1.3]), "total_weight": pytest.approx([0.5])}

@@ -8,6 +8,8 @@ import numba
 import pytest
 from numba.core import caching, cpu
 
+from sb3_ext.storage.compiled import _is_numba_option
+
 SOURCE = """
 from sb3_ext.storage.compiled import kernel
 
@@ -73,8 +75,6 @@ def test_a_numba_with_other_internals_uses_its_own_cache(start, monkeypatch):
 
 
 def test_an_undocumented_option_is_passed_only_to_a_numba_that_has_it(start, monkeypatch):
-    from sb3_ext.storage.compiled import _is_numba_option
-
     assert start().targetoptions["no_cfunc_wrapper"]
     monkeypatch.setattr("sb3_ext.storage.compiled._is_numba_option", _is_numba_option.__wrapped__)
     [owner] = [cls for cls in cpu.CPUTargetOptions.__mro__ if "no_cfunc_wrapper" in vars(cls)]
