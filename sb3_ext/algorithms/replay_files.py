@@ -1,5 +1,6 @@
 """An off-policy model's transitions, to and from files."""
 
+import io
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,17 @@ from sb3_ext.algorithms.extension import Extension
 from sb3_ext.errors import InputError
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.rules.choices import Count, validated
+from sb3_ext.storage.atomic import saving_to
 from sb3_ext.storage.randomness import separate_randomness
 
 
 class ReplayFiles(Extension, OffPolicyAlgorithm):
     _warm_up_preloaded = 0  # what preloading has taken off `learning_starts`
+
+    def save_replay_buffer(self, path: str | Path | io.BufferedIOBase) -> None:
+        """As SB3's, but a failure leaves an existing file as it was."""
+        with saving_to(path, ".pkl") as file:
+            super().save_replay_buffer(file)
 
     def dump_replay(self, path: str | Path) -> int:
         """Write the replay buffer's transitions to an HDF5 file, and return their number."""
