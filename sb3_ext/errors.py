@@ -1,6 +1,7 @@
 """The errors that users see, and the wording they share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -18,6 +19,19 @@ class OptionError(InputError):
 
     def __str__(self) -> str:
         return f"{self.key}: {self.reason}"
+
+
+class AssertedOptionError(OptionError, AssertionError):
+    """An option that SB3 checks with `assert`, so that programs written for SB3 catch it as that."""
+
+
+@contextmanager
+def asserted_by_sb3() -> Iterator[None]:
+    """An `OptionError` from the block is an `AssertionError` too."""
+    try:
+        yield
+    except OptionError as error:
+        raise AssertedOptionError(error.key, error.reason) from None
 
 
 class BrokenEnvError(InputError):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from sb3_ext.errors import OptionError, did_you_mean
-from sb3_ext.rules.choices import Choice, Count, validated
+from sb3_ext.rules.choices import Choice, validated, validated_interval
 from sb3_ext.rules.schedules import Schedule, parse_schedule
 from sb3_ext.rules.target_updates import TargetUpdate
 
@@ -15,12 +15,19 @@ NETWORKS = ("actor", "critic")
 
 _Norm = Annotated[float, Field(gt=0)]
 _SIMPLE_OPTIONS: dict[str, Any] = {
-    "policy_delay": Count,
     "actor_max_grad_norm": _Norm | None,
     "critic_max_grad_norm": _Norm | None,
     "batch_norm_actor": bool,
 }
-OPTIONS = ("target_update", "evaluation_tau", "replay", "actor_learning_rate", "critic_learning_rate", *_SIMPLE_OPTIONS)
+OPTIONS = (
+    "target_update",
+    "evaluation_tau",
+    "replay",
+    "actor_learning_rate",
+    "critic_learning_rate",
+    "policy_delay",
+    *_SIMPLE_OPTIONS,
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,7 @@ class ActorCriticParts:
 
 def parse_options(model: Any, with_targets: Sequence[str]) -> ActorCriticParts:
     """Read the options from the attributes of `model`. `with_targets` names its networks that have a target."""
+    model.policy_delay = validated_interval("policy_delay", model.policy_delay)
     for name, kind in _SIMPLE_OPTIONS.items():
         setattr(model, name, validated(name, kind, getattr(model, name)))
     if model.batch_norm_actor and model.batch_size < 2:

@@ -81,7 +81,7 @@ class DQNAsynchronous(DQNRollouts, DQNHogwild):
             self.policy.set_training_mode(False)
         with self._ending_cleanly(callback):
             callback.on_rollout_start()
-            num_collected_episodes = 0
+            num_collected_episodes, continue_training = 0, True
             for num_collected_steps in range(1, train_freq.frequency + 1):
                 steps = self._take_steps(at_random=self.num_timesteps < self._random_steps(learning_starts))
                 # SB3's locals, and `envs`, which says whose each row is.
@@ -104,6 +104,7 @@ class DQNAsynchronous(DQNRollouts, DQNHogwild):
                     num_collected_episodes += self._count_episodes(sum(dones.tolist()), log_interval)
                 if not continue_training:
                     return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
+                idx, done = env.num_envs - 1, dones[-1]  # as SB3's loop over the envs leaves them for the next step
         callback.on_rollout_end()
         return RolloutReturn(train_freq.frequency * env.num_envs, num_collected_episodes, True)
 

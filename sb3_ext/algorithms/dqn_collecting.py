@@ -19,23 +19,29 @@ from sb3_ext.errors import OptionError
 from sb3_ext.networks.q_network import QNetwork
 from sb3_ext.policies.explorer import Explorer
 from sb3_ext.rules.exploration import Exploration
+from sb3_ext.rules.overrides import is_replaced
 
 
 class DQNCollecting(DQNPredicting):
-    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_legal", "_predicts_itself")
+    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_legal",)
 
     exploration_schedule: Schedule
+    exploration_fraction: float
     exploration_initial_eps: float
     exploration_final_eps: float
     _stopwatch: Stopwatch
     _uses_masks = False
-    _predicts_itself = False  # a user's `predict` or `_predict` is in play
     _legal: np.ndarray | None = None  # in the envs' present states
     _episode_heads: np.ndarray  # the ensemble head that each env drew for its episode
 
     @property
     def task_names(self) -> list[str]:
         return []
+
+    @property
+    def _predicts_itself(self) -> bool:
+        """Whether a user's `predict` or `_predict` is in play."""
+        return is_replaced(self, "predict") or self._policy_chooses
 
     def _find_masks(self) -> None:
         if self.env is not None:
@@ -62,7 +68,6 @@ class DQNCollecting(DQNPredicting):
         if self._uses_masks != used_masks:  # `set_env` brought them, or took them away
             self._adopt_replay_buffer()
         self._explorer.check_envs()
-        self._predicts_itself = bool(self._overridden("predict")) or self._policy_chooses
         self._legal, self._stopwatch = None, Stopwatch()
         total_timesteps, callback = super()._setup_learn(*args, **kwargs)
         self._explorer.reschedule(self._clocks())
@@ -77,7 +82,9 @@ class DQNCollecting(DQNPredicting):
         if not explorer.follows_exploration_rate:
             self.exploration_rate = sum(explorer.epsilons.tolist()) / len(explorer.epsilons)
         elif decay_steps is None:
-            self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
+            remaining = self._current_progress_remaining
+            is_over = remaining == 1 and self.exploration_fraction == 0  # where SB3's schedule would be 0 / 0
+            self.exploration_rate = self.exploration_final_eps if is_over else self.exploration_schedule(remaining)
         else:
             change = self.exploration_final_eps - self.exploration_initial_eps
             self.exploration_rate = self.exploration_initial_eps + change * min(self.num_timesteps / decay_steps, 1)
@@ -94,12 +101,12 @@ class DQNCollecting(DQNPredicting):
         start = perf_counter()
         if self.num_timesteps < self._random_steps(learning_starts):
             actions = self._actions.to_env(self._explores(None))
-        elif self._predicts_itself:
+        elif (engine := self._acting_engine()).name == "torch" and self._predicts_itself:
             masks = {"action_masks": self._legal_now()[:, self._actions.exists]} if self._uses_masks else {}
             state = (self._episode_heads,) if self.n_heads > 1 else None
             actions, _ = self.predict(self._last_obs, state, deterministic=False, **masks)  # type: ignore[arg-type]
         else:
-            actions = self._actions.to_env(self._explores(self._acting_engine().q_values(self._last_obs, noisy=True)))
+            actions = self._actions.to_env(self._explores(engine.q_values(self._last_obs, noisy=True)))
         self._stopwatch.acting += perf_counter() - start
         return actions, actions
 
@@ -116,6 +123,7 @@ class DQNCollecting(DQNPredicting):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
+        dones = np.asarray(dones, bool)  # SB3 takes any truth values
         if self._vec_normalize_env is None and type(new_obs) is np.ndarray and True not in dones.tolist():
             # The common step has nothing to un-normalise or patch, so it needs none of SB3's copies.
             replay_buffer.add(self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]

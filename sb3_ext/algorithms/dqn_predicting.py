@@ -13,8 +13,10 @@ from sb3_ext.networks.action_layout import ActionLayout
 from sb3_ext.policies.explorer import Explorer
 from sb3_ext.policies.observations import as_batch, rows_of
 from sb3_ext.rules.exploration import consensus
+from sb3_ext.rules.overrides import is_replaced
 
 State = tuple[np.ndarray, ...] | None
+_PREDICTING_METHODS = ("predict", "_predict", "obs_to_tensor")
 
 
 class DQNPredicting(OffPolicyExtension, EngineChoice):
@@ -92,9 +94,9 @@ class DQNPredicting(OffPolicyExtension, EngineChoice):
 
     @property
     def _policy_chooses(self) -> bool:
-        """Whether the user's policy has its own way from Q-values to an action."""
-        methods = self.policy.predict, self.policy._predict, self.policy.q_net._predict
-        return not all(method.__module__.startswith(("sb3_ext.", "stable_baselines3.")) for method in methods)
+        """Whether the user's policy has its own way from an observation to an action."""
+        policy = self.policy
+        return is_replaced(policy.q_net, "_predict") or any(is_replaced(policy, name) for name in _PREDICTING_METHODS)
 
     def _draw_heads(self, count: int) -> np.ndarray:
         return np.random.randint(self.n_heads, size=count)

@@ -7,6 +7,8 @@ an episode's end and anything that a user has overridden go through SB3's method
 from time import perf_counter
 from typing import Any, ClassVar
 
+import numba
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.callbacks import BaseCallback
@@ -33,14 +35,17 @@ class DQNRollouts(DQNCollecting):
         self._may_take_shortcuts = (
             isinstance(self.observation_space, spaces.Box)
             and isinstance(self.action_space, spaces.Discrete)
+            and isinstance(self._last_obs, np.ndarray)
+            and self._last_obs.dtype in (np.float32, np.float64)
             and (self.action_space.start, self.action_space.dtype) == (0, "int64")
             and not (self._predicts_itself or self._overridden("_store_transition", "_update_info_buffer"))
         )
         return total_timesteps, callback
 
     def _current_shortcuts(self) -> Shortcuts | None:
-        if self._is_alone and self._shortcuts:
-            return self._shortcuts
+        last = self._shortcuts
+        if last and (self._is_sealed or (self._is_alone and last.engine is self._engine and last.can_store())):
+            return last
         if not self._may_take_shortcuts or self._vec_normalize_env is not None:
             return None
         engine, buffer, heads = self._engine, self.replay_buffer, self._episode_heads
@@ -82,6 +87,9 @@ class DQNRollouts(DQNCollecting):
                 callback.update_locals(locals())
                 if not callback.on_step():
                     return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
+                idx, done = env.num_envs - 1, dones[-1]  # as SB3's loop over the envs leaves them for the next step
+                if shortcuts and not shortcuts.can_store():
+                    shortcuts = None
 
             n_ended = 0
             if shortcuts and self._store_quickly(shortcuts, buffer_actions, new_obs, rewards, dones, infos):
@@ -89,7 +97,7 @@ class DQNRollouts(DQNCollecting):
             else:
                 self._update_info_buffer(infos, dones)
                 self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
-                n_ended = sum(dones.tolist())
+                n_ended = sum(map(bool, dones))
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()
             if n_ended:
@@ -109,7 +117,7 @@ class DQNRollouts(DQNCollecting):
         start = perf_counter()
         for noise in shortcuts.noise:
             noise.normal_()
-        epsilon = float(self.exploration_rate) if self._explorer.follows_exploration_rate else -1.0
+        epsilon = max(float(self.exploration_rate), 0.0) if self._explorer.follows_exploration_rate else -1.0
         with shortcuts.lock:
             explore(shortcuts.acting, self._last_obs, epsilon, shortcuts.actions)  # type: ignore[arg-type]
         self._stopwatch.acting += perf_counter() - start
@@ -121,8 +129,12 @@ class DQNRollouts(DQNCollecting):
         for info in infos:
             if "episode" in info:
                 return False
-        with shortcuts.lock:
-            return store(shortcuts.storing, self._last_obs, new_obs, actions, rewards, dones)  # type: ignore[arg-type]
+        try:
+            with shortcuts.lock:
+                return store(shortcuts.storing, self._last_obs, new_obs, actions, rewards, dones)  # type: ignore[arg-type]
+        except (numba.TypingError, NotImplementedError):  # the env gives lists, or arrays that the kernel cannot take
+            self._shortcuts, self._may_take_shortcuts = None, False
+            return False
 
     def _draw(self, batch_size: int) -> Batch:
         if (shortcuts := self._current_shortcuts()) is None:

@@ -8,19 +8,27 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ext.algorithms.extension import Extension
 from sb3_ext.engine.support import Unsupported, require
+from sb3_ext.envs.probing import runs_users_code
 from sb3_ext.errors import OptionError
 
 Engine = Literal["auto", "torch", "fused"]
 
 
 class EngineChoice(Extension):
-    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_engine", "_engine_is_for", "_why_not_fused", "_is_alone")
+    _rebuilt_on_load: ClassVar[tuple[str, ...]] = (
+        "_engine",
+        "_engine_is_for",
+        "_why_not_fused",
+        "_is_alone",
+        "_is_sealed",
+    )
     _fused_methods: ClassVar[tuple[str, ...]]  # the fused engine would bypass a user's version of these
 
     engine: Engine
     _engine: Any
     _why_not_fused: str | None = None  # until it has been logged
-    _is_alone = False  # `learn` is running and calls none of the user's code, so nothing can change the model
+    _is_alone = False  # `learn` is running with no callback or subclass, so the model is not checked on every step
+    _is_sealed = False  # nor is the env the user's code, so it is not checked before every update either
 
     def _fused_engine(self) -> Any:
         raise NotImplementedError
@@ -66,7 +74,7 @@ class EngineChoice(Extension):
         return self._engine
 
     def _training_engine(self) -> Any:
-        if not (self._is_alone or self._engine_can_train()):
+        if not (self._is_sealed or self._engine_can_train()):
             self._choose_engine()
             self._log_engine()
         return self._engine
@@ -83,13 +91,14 @@ class EngineChoice(Extension):
     def _learning(self, has_callbacks: bool) -> Iterator[None]:
         is_patched = any(callable(getattr(type(self), name, None)) for name in vars(self))
         self._is_alone = type(self).__module__.startswith("sb3_ext.") and not (has_callbacks or is_patched)
+        self._is_sealed = self._is_alone and self.env is not None and not runs_users_code(self.env)
         try:
             yield
         finally:
-            self._is_alone = False
+            self._is_alone = self._is_sealed = False
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        stays_fused = self._engine.name == "fused" and self.engine != "torch"
+        stays_fused = self._engine.name == "fused" and self.engine != "torch" and self._engine.classes.is_unchanged()
         if not stays_fused or not self._engine_can_train() or self._overridden(*self._fused_methods):
             self._choose_engine()  # what decided the last choice may have changed
         result = super()._setup_learn(*args, **kwargs)

@@ -16,8 +16,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.envs.lean import make_lean
 from sb3_ext.errors import InputError
+from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.schedules import Clocks, ScheduleSpec, parse_schedule
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.atomic import saving_to
 
 MODEL_FORMAT = 1
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -110,8 +111,7 @@ class Extension(BaseAlgorithm):
 
     def _overridden(self, *methods: str) -> list[str]:
         """Those of `methods` that the user has replaced, in a subclass or on this object."""
-        modules = {name: str(getattr(getattr(self, name), "__module__", "")) for name in methods}
-        return [name for name in methods if not modules[name].startswith(("sb3_ext.", "stable_baselines3."))]
+        return [name for name in methods if is_replaced(self, name)]
 
     def _excluded_save_params(self) -> list[str]:
         rebuilt = [name for cls in type(self).__mro__ for name in vars(cls).get("_rebuilt_on_load", ())]
@@ -139,8 +139,5 @@ class Extension(BaseAlgorithm):
         include: Iterable[str] | None = None,
     ) -> None:
         """As SB3's, but a failure leaves an existing file as it was."""
-        if not isinstance(path, str | Path):
-            return super().save(path, exclude, include)
-        path = Path(path) if Path(path).suffix else Path(f"{path}.zip")
-        with atomic_write(path) as file:
-            return super().save(file, exclude, include)
+        with saving_to(path, ".zip") as file:
+            super().save(file, exclude, include)

@@ -17,13 +17,14 @@ from stable_baselines3.her import HerReplayBuffer
 from sb3_ext.algorithms.extension import Extension, read_parameters
 from sb3_ext.algorithms.replay_files import ReplayFiles
 from sb3_ext.algorithms.target_networks import TargetNetworks
-from sb3_ext.errors import OptionError
+from sb3_ext.errors import OptionError, asserted_by_sb3
 from sb3_ext.parallel.ranks import refuse_ranks
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.replay.samplers import Sampler, parse_replay
 from sb3_ext.replay.transfer import refill
 from sb3_ext.rules.choices import Choice, Count, Probability, Share, validated
+from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.schedules import parse_schedule
 
 _SB3_BUFFERS = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
@@ -40,12 +41,14 @@ class OffPolicyExtension(ReplayFiles):
     warm_up_with_policy = False  # before `learning_starts`, explore with the policy and not at random
 
     def _check_shared_options(self) -> None:
-        parse_schedule("learning_rate", self.learning_rate)
+        with asserted_by_sb3():
+            parse_schedule("learning_rate", self.learning_rate)
         validated("gamma", Probability, self.gamma)
         validated("tau", Probability, self.tau)
-        self.n_steps = validated("n_steps", Count, self.n_steps)
+        self.n_steps = validated("n_steps", Count, 1 if self.n_steps == 0 else self.n_steps)  # as SB3 reads it
         self.evaluation_tau = validated("evaluation_tau", Share | None, self.evaluation_tau)
-        samples_itself = (self.replay_buffer_class or ReplayBuffer).sample is not ReplayBuffer.sample
+        chosen = self.replay_buffer_class or ReplayBuffer
+        samples_itself = (chosen.sample, chosen._get_samples) != (ReplayBuffer.sample, ReplayBuffer._get_samples)
         if self._make_sampler() != Sampler() and samples_itself and self.replay_buffer_class not in _SB3_BUFFERS:
             raise OptionError("replay", "needs the built-in buffer's sampling, but replay_buffer_class has its own")
         if parse_replay(self.replay)[1] and not self._has_our_buffer:
@@ -105,7 +108,7 @@ class OffPolicyExtension(ReplayFiles):
 
     def _draw(self, batch_size: int) -> Batch:
         buffer: Any = self.replay_buffer
-        if getattr(buffer.sample, "__func__", None) is not ReplayBuffer.sample:  # the user's own way to sample
+        if not isinstance(buffer, ReplayBuffer) or is_replaced(buffer, "sample") or is_replaced(buffer, "_get_samples"):
             return Batch.from_samples(buffer.sample(batch_size, env=self._vec_normalize_env), self.gamma)
         self._share_gamma()
         return buffer.draw(batch_size, self._vec_normalize_env, self._clocks())

@@ -1,5 +1,6 @@
 """SB3's PPO on the fused engine, with schedules as plain data and a learning rate for the critic."""
 
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from itertools import islice
@@ -22,7 +23,7 @@ from sb3_ext.algorithms.ppo_rollouts import collect_fused
 from sb3_ext.engine.fused_ppo import FusedPPOEngine
 from sb3_ext.engine.optimizing import non_finite
 from sb3_ext.engine.torch_ppo import MEASURES, PPOObjective, TorchPPOEngine
-from sb3_ext.errors import OptionError
+from sb3_ext.errors import OptionError, asserted_by_sb3
 from sb3_ext.parallel.ranks import Ranks, in_lockstep, is_first_rank, join_ranks, n_ranks, own_rank
 from sb3_ext.rules.choices import validated
 from sb3_ext.rules.schedules import ScheduleSpec, parse_schedule
@@ -83,8 +84,11 @@ class PPO(EngineChoice, sb3.PPO):
         self.actor_learning_rate, self.critic_learning_rate = actor_learning_rate, critic_learning_rate
         self.engine = validated("engine", Engine, engine)
         for name in _SCHEDULED:
-            if getattr(self, name) is not None:
-                parse_schedule(name, getattr(self, name))
+            spec = getattr(self, name)
+            never_clips = name.startswith("clip_range") and spec == math.inf
+            if spec is not None and not never_clips:
+                with asserted_by_sb3():
+                    parse_schedule(name, spec)
         if _init_setup_model:
             self._setup_model()
 
@@ -137,7 +141,8 @@ class PPO(EngineChoice, sb3.PPO):
     ) -> None:
         """As SB3's. An optimizer that was saved with other groups of parameters starts anew."""
         parameters, own = read_parameters(load_path_or_dict, device), self.policy.optimizer.state_dict()
-        if len(parameters.get("policy.optimizer", own)["param_groups"]) != len(own["param_groups"]):
+        groups = parameters.get("policy.optimizer", {}).get("param_groups")
+        if groups and len(groups) != len(own["param_groups"]):
             parameters["policy.optimizer"] = own | {"state": {}}
         super().set_parameters(parameters, exact_match, device)
 
@@ -169,7 +174,7 @@ class PPO(EngineChoice, sb3.PPO):
             )
 
     def _engine_parts(self) -> tuple[Any, ...]:
-        return self.policy, self.rollout_buffer, len(vars(self.rollout_buffer))  # a replaced method adds an attribute
+        return self.policy, self.rollout_buffer
 
     def _fused_engine(self) -> FusedPPOEngine:
         return FusedPPOEngine(self.policy, self.rollout_buffer)
@@ -185,12 +190,14 @@ class PPO(EngineChoice, sb3.PPO):
         return collect_fused(self, env, callback, rollout_buffer, n_rollout_steps)
 
     def _act(self, observations: np.ndarray, draws: bool = False) -> tuple[np.ndarray, ...]:
-        """Actions, values and log-probabilities."""
+        """Actions, values and log-probabilities. Without `draws`, only the values mean anything."""
         engine = self._acting_engine()
         if isinstance(engine, FusedPPOEngine):
             return engine.act(observations, draws)
         with torch.no_grad():
-            return tuple(tensor.cpu().numpy() for tensor in self.policy(self.policy.obs_to_tensor(observations)[0]))
+            inputs = self.policy.obs_to_tensor(observations)[0]
+            outputs = self.policy(inputs) if draws else [self.policy.predict_values(inputs)] * 3
+            return tuple(tensor.cpu().numpy() for tensor in outputs)
 
     def train(self) -> None:
         self._update_learning_rate(self.policy.optimizer)

@@ -10,6 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.replay.advantages import estimate_advantages
+from sb3_ext.rules.overrides import is_replaced
 
 
 def collect_fused(
@@ -20,7 +21,7 @@ def collect_fused(
     rollout_buffer.reset()
     callback.on_rollout_start()
     space = self.action_space
-    is_box = isinstance(space, spaces.Box)
+    is_box, is_discrete = isinstance(space, spaces.Box), isinstance(space, spaces.Discrete)
 
     n_steps = 0
     while n_steps < n_rollout_steps:
@@ -35,16 +36,27 @@ def collect_fused(
                 return False
 
         self._update_info_buffer(infos, dones)
+        if is_discrete:
+            actions = actions.reshape(-1, 1)
         for idx, info in enumerate(infos):
-            if info.get("TimeLimit.truncated") and dones[idx] and info.get("terminal_observation") is not None:
-                terminal_obs = np.asarray(info["terminal_observation"])[None]
-                rewards[idx] += self.gamma * self._act(terminal_obs)[1].item()
-        _store(rollout_buffer, self._last_obs, actions, rewards, self._last_episode_starts, step_values, step_log_probs)
+            done = dones[idx]
+            if done and info.get("TimeLimit.truncated") and info.get("terminal_observation") is not None:
+                final = np.array(info["terminal_observation"])[None]
+                terminal_obs, terminal_value = torch.from_numpy(final), torch.from_numpy(self._act(final)[1][0])
+                rewards[idx] += self.gamma * terminal_value.item()
+        step = self._last_obs, actions, rewards, self._last_episode_starts
+        if not self._is_alone and "add" in vars(rollout_buffer):
+            rollout_buffer.add(*step, values, log_probs)
+        else:
+            _store(rollout_buffer, *step, step_values, step_log_probs)
         self._last_obs, self._last_episode_starts = new_obs, dones
         n_steps += 1
 
     values = torch.from_numpy(self._act(new_obs)[1])
-    _finish(rollout_buffer, values.numpy(), dones)
+    if is_replaced(rollout_buffer, "compute_returns_and_advantage"):
+        rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
+    else:
+        _finish(rollout_buffer, values.numpy(), dones)
     callback.update_locals(locals())
     callback.on_rollout_end()
     return True

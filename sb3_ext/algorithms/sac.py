@@ -15,10 +15,11 @@ from torch import Tensor
 from sb3_ext.algorithms.actor_critic import ActorCritic
 from sb3_ext.algorithms.actor_critic_options import ActorCriticParts
 from sb3_ext.algorithms.extension import notes_given_arguments
+from sb3_ext.errors import asserted_by_sb3
 from sb3_ext.policies.distribution_checks import unchecked_distributions
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.actor_critic_losses import ent_coef_loss, soft_value
-from sb3_ext.rules.choices import Choice, Count, Finite, NonNegative, Positive, validated
+from sb3_ext.rules.choices import Choice, Finite, NonNegative, Positive, validated, validated_interval
 from sb3_ext.rules.schedules import ScheduleSpec
 from sb3_ext.rules.target_updates import polyak_step
 
@@ -81,10 +82,11 @@ class SAC(ActorCritic, sb3.SAC):
         if not self._learns_ent_coef:
             validated("ent_coef", NonNegative, self.ent_coef)
         elif self.ent_coef != "auto":
-            validated("ent_coef", Positive, str(self.ent_coef).removeprefix("auto_"))
+            with asserted_by_sb3():
+                validated("ent_coef", Positive, str(self.ent_coef).removeprefix("auto_"))
         if self.target_entropy != "auto":
             validated("target_entropy", Finite, self.target_entropy)
-        validated("target_update_interval", Count, self.target_update_interval)
+        validated_interval("target_update_interval", self.target_update_interval)
         return super()._parse_options()
 
     def _setup_model(self) -> None:

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_ext.envs.probing import layers_of, offers
 from sb3_ext.envs.resumable import make_resumable
 from sb3_ext.errors import InputError
 from sb3_ext.replay.buffer import ReplayBuffer
@@ -23,9 +24,9 @@ _PENDING_LOGS = ("name_to_value", "name_to_count", "name_to_excluded")
 def make_envs_resumable(model: BaseAlgorithm) -> None:
     if _envs_run_ahead(model):
         return
-    if isinstance(base := _env_of(model).unwrapped, DummyVecEnv):
+    if isinstance(base := layers_of(_env_of(model))[-1], DummyVecEnv):
         base.envs = [make_resumable(env) for env in base.envs]
-    elif not base.has_attr("capture_episode"):
+    elif not offers(_env_of(model), "capture_episode"):
         raise InputError(
             "to checkpoint envs in other processes, pass each through sb3_ext.make_resumable when making it"
         )
@@ -41,7 +42,7 @@ def capture_training(model: BaseAlgorithm) -> dict[str, Any]:
         "parameters": model.get_parameters(),
         "variables": {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]},
         "replay": None if buffer is None else _filled_rows(capture(buffer), buffer),
-        "vec_envs": [capture(layer, skip=("class_attributes", "metadata")) for layer in _layers(venv)],
+        "vec_envs": [capture(layer, skip=("class_attributes", "metadata")) for layer in layers_of(venv)],
         "envs": None if _envs_run_ahead(model) else venv.env_method("capture_episode"),
         "logs": {n: {k: v for k, v in getattr(model.logger, n).items() if k in pending} for n in _PENDING_LOGS},
         "action_space": generator_state(model.action_space.np_random),
@@ -97,10 +98,6 @@ def _env_of(model: BaseAlgorithm) -> VecEnv:
     return model.env
 
 
-def _layers(venv: VecEnv) -> list[VecEnv]:
-    return [venv, *_layers(venv.venv)] if isinstance(venv, VecEnvWrapper) else [venv]
-
-
 def _not_state(model: BaseAlgorithm) -> set[str]:
     modules, variables = model._get_torch_save_params()
     saved_elsewhere = {name.partition(".")[0] for name in modules + variables}
@@ -128,7 +125,7 @@ def _check_identity(model: BaseAlgorithm, saved: dict[str, Any]) -> None:
 
 
 def _restore_envs(venv: VecEnv, snapshot: Snapshot, run_ahead: bool) -> list[int]:
-    layers, saved_layers, episodes = _layers(venv), snapshot.read("vec_envs"), snapshot.read("envs")
+    layers, saved_layers, episodes = layers_of(venv), snapshot.read("vec_envs"), snapshot.read("envs")
     if run_ahead != (episodes is None):
         raise InputError("the checkpoint is of another run: only one of the two has asynchronous workers or actors")
     if len(layers) != len(saved_layers):

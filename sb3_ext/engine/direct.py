@@ -10,7 +10,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import Tensor, nn
 
 from sb3_ext.engine.support import Unsupported, check_modules, check_observations, require
-from sb3_ext.engine.watch import watch_networks
+from sb3_ext.engine.watch import NetworkWatch
 from sb3_ext.networks.q_network import QNetwork
 
 _IN_PLACE: dict[type, Callable[[Tensor], Tensor]] = {nn.ReLU: torch.relu_, nn.Tanh: torch.tanh_}
@@ -25,7 +25,7 @@ class DirectForward:
             self._layers = _plain_layers(network)
         except Unsupported:
             self._layers = []
-        self._watch = watch_networks([network] if self._layers else [])
+        self._watch = NetworkWatch([network] if self._layers else [])
 
     def __call__(self, observations: Tensor) -> Tensor:
         if not (self._layers and self._watch.is_unchanged()):

@@ -1,7 +1,7 @@
 """Torch's weights and optimizer state, moved into flat arrays that torch and the kernels then share."""
 
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from sb3_ext.engine.optimizing import UNUSUAL_ADAM_SETTINGS
 from sb3_ext.engine.watch import Watch, has_step_hooks
 
 _CACHE_LINE = 16  # in floats
-_learns = attrgetter("requires_grad")
+_learns, _gradient = attrgetter("requires_grad"), attrgetter("grad")
 
 
 def round_up(count: int, multiple: int = WIDTH) -> int:
@@ -53,9 +53,10 @@ class FlatLayout:
 
 class FlatAdam:
     def __init__(self, optimizer: torch.optim.Optimizer, layout: FlatLayout, gradients: np.ndarray) -> None:
-        self._optimizer, self._layout, self._gradients = optimizer, layout, gradients
+        self._optimizer, self._layout = optimizer, layout
         grouped = [(p, index) for index, group in enumerate(optimizer.param_groups) for p in group["params"]]
         self._parameters = [parameter for parameter, _ in grouped]
+        self._gradients = [layout.view(gradients, parameter) for parameter in self._parameters]
         self._structure = self._read_structure()
         self._state = AdamState(
             tensors=np.array([(layout.start(p), round_up(p.numel()) // WIDTH, group) for p, group in grouped], TENSOR),
@@ -74,7 +75,8 @@ class FlatAdam:
 
     def still_applies(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether `optimizer` is the one that was checked, and has not been changed but for its numbers."""
-        if not self._watch.is_unchanged():
+        has_gradients = all(map(is_, map(_gradient, self._parameters), self._gradients))  # not after `zero_grad`
+        if not (has_gradients and self._watch.is_unchanged()):
             self._taken = None
         return optimizer is self._optimizer and self._read_structure() == self._structure
 
@@ -89,7 +91,7 @@ class FlatAdam:
             }
             stored = state[parameter]
             state[parameter] = {name: view.copy_(torch.as_tensor(stored.get(name, 0))) for name, view in views.items()}
-            parameter.grad = self._layout.view(self._gradients, parameter)
+            parameter.grad = self._gradients[index]
         self._taken, self._watch = state, Watch([state, *state.values()])
 
     def current(self) -> AdamState:

@@ -23,10 +23,10 @@ from sb3_ext.engine.kernels.held import Held, hold
 from sb3_ext.engine.optimizing import non_finite
 from sb3_ext.engine.peers import Peers, jointly_standardized
 from sb3_ext.engine.program import ProgramBuilder
-from sb3_ext.engine.support import check_learning, check_modules, check_observations, require
+from sb3_ext.engine.support import check_learning, check_methods, check_modules, check_observations, require
 from sb3_ext.engine.threads import MOST_SHARDS, count_shards, run_update
 from sb3_ext.engine.torch_ppo import Epoch, PPOObjective
-from sb3_ext.engine.watch import watch_networks
+from sb3_ext.engine.watch import NetworkWatch, watch_classes
 from sb3_ext.engine.workspace import Features, Workspace
 from sb3_ext.rules.randomness import global_generator
 
@@ -85,11 +85,12 @@ class FusedPPOEngine:
         check_observations(policy.observation_space)
         require(not policy.use_sde, "gSDE")
         require(type(policy.action_dist) in _DISTRIBUTIONS, f"the {type(policy.action_dist).__name__}")
-        is_patched = any(callable(getattr(RolloutBuffer, name, None)) for name in vars(buffer))
-        require(type(buffer) is RolloutBuffer and not is_patched, f"the custom {type(buffer).__name__}")
+        require(type(buffer) is RolloutBuffer, f"the custom {type(buffer).__name__}")
+        for part in (policy.action_dist, buffer):
+            check_methods(part, type(part).__name__)
         check_modules(policy, known=(ActorCriticPolicy, MlpExtractor))
         check_learning(policy.optimizer, policy.named_parameters())
-        self._policy = policy
+        self._policy, self._distribution = policy, policy.action_dist
 
         layout = FlatLayout(list(policy.parameters()))
         weights, gradients = aligned_zeros(layout.size), aligned_zeros(MOST_SHARDS, layout.size)
@@ -97,15 +98,17 @@ class FusedPPOEngine:
         self._plan = lru_cache(_PLANS_KEPT)(partial(_Plan, policy, layout, weights, gradients))
         self._plan(1, False)  # finds the layers that do not fit
         layout.move_in(list(policy.parameters()), weights)
-        self._adam, self._watch = FlatAdam(policy.optimizer, layout, gradients[0]), watch_networks([policy])
+        self._adam = FlatAdam(policy.optimizer, layout, gradients[0])
+        self._watch = NetworkWatch([policy], [policy.action_dist, buffer])
+        self.classes = watch_classes([*policy.modules(), policy.action_dist, buffer])
         self._action_type = np.int64 if len(self._sizes) else np.float32
         self._action_shape = (-1, *policy.action_space.shape)  # type: ignore[misc]
 
     def can_act(self) -> bool:
-        return self._watch.is_unchanged()
+        return self._watch.is_unchanged() and self._policy.action_dist is self._distribution
 
     def can_train(self) -> bool:
-        return self._watch.is_unchanged() and self._adam.still_applies(self._policy.optimizer)
+        return self.can_act() and self._adam.still_applies(self._policy.optimizer)
 
     def act(self, observations: np.ndarray, draws: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Actions, values and log-probabilities. Without `draws`, only the values mean anything."""

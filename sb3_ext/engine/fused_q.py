@@ -18,7 +18,7 @@ from sb3_ext.engine.q_engine import QObjective, UpdateDetails
 from sb3_ext.engine.q_plan import DISTRIBUTIONS, FlatNetworks, QPlan
 from sb3_ext.engine.support import check_learning, check_modules, check_observations, require
 from sb3_ext.engine.threads import MOST_SHARDS, run_update
-from sb3_ext.engine.watch import watch_networks
+from sb3_ext.engine.watch import NetworkWatch, watch_classes
 from sb3_ext.engine.workspace import Features
 from sb3_ext.networks.multitask_q_network import MultiTaskQNetwork
 from sb3_ext.networks.q_network import QNetwork
@@ -69,7 +69,8 @@ class FusedQEngine:
             layout.move_in(list(network.parameters()), self._flat.weights[0, index])
             noise_layout.move_in(self.noise[index], self._flat.noise[0, index])
         self._adam = FlatAdam(policy.optimizer, layout, self._flat.gradients[0])
-        self._online_watch, self._whole_watch = watch_networks([online]), watch_networks([policy, *targets[1:]])
+        self._online_watch, self._whole_watch = NetworkWatch([online], [policy]), NetworkWatch([policy, *targets[1:]])
+        self.classes = watch_classes(policy.modules())
         self._last: tuple[QPlan | None, float] = None, 0.0
 
     def can_act(self) -> bool:

@@ -1,6 +1,7 @@
 """The fused engine bound to one model's explorer and buffer, for the runs in which Python would be most of the cost."""
 
 from collections.abc import Callable
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,11 @@ from sb3_ext.policies.explorer import Explorer
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.replay.samplers import PrioritizedSampler, Sampler
+from sb3_ext.rules.overrides import replaced_methods
 from sb3_ext.rules.randomness import global_generator
 from sb3_ext.rules.schedules import Clocks
+
+_written_parts = attrgetter("actions", "rewards", "dones", "timeouts", "storage", "sampler")
 
 
 class Shortcuts:
@@ -31,6 +35,7 @@ class Shortcuts:
             and type(buffer.sampler) in (Sampler, PrioritizedSampler)
             and not buffer.sampler.include_latest
             and (buffer.observations.dtype, buffer.observations.ndim) == (np.float32, 3)
+            and not any(map(replaced_methods, (buffer, buffer.storage, buffer.sampler)))
         )
 
     def __init__(self, engine: FusedQEngine, explorer: Explorer, buffer: Any, episode_heads: np.ndarray) -> None:
@@ -55,6 +60,12 @@ class Shortcuts:
         self.storing = hold(self._replay)
         self._batch_size, self._is_prioritized = 0, bool(sampler)
         self._watch = Watch([vars(explorer), vars(buffer), vars(buffer.sampler), buffer.columns])
+        self._parts, self._n_attributes = _written_parts(buffer), len(vars(buffer))
+
+    def can_store(self) -> bool:
+        """The part of `are_for` that is quick enough for every step. A replaced method adds an attribute."""
+        buffer = self.buffer
+        return len(vars(buffer)) == self._n_attributes and all(map(is_, _written_parts(buffer), self._parts))
 
     def are_for(self, engine: Any, buffer: Any, episode_heads: np.ndarray) -> bool:
         is_same = engine is self.engine and buffer is self.buffer and episode_heads is self._episode_heads

@@ -22,6 +22,7 @@ from sb3_ext.networks.q_network import Architecture, QNetwork, q_outputs
 from sb3_ext.networks.small_cnn import SmallCNN
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.backups import at_actions, greedy_actions, mean_of, under_policy
+from sb3_ext.rules.overrides import is_replaced
 
 _EXTRACTORS = (NatureCNN, SmallCNN, CombinedExtractor)
 _WITHOUT_MODES = (QNetwork, MultiTaskQNetwork, *_EXTRACTORS, nn.Conv2d, nn.ModuleDict, *PLAIN_LAYERS)
@@ -37,6 +38,7 @@ class TorchQEngine:
         self._distribution, self._is_noisy = architecture.distribution, architecture.noisy
         # Switching modes walks every module. It can be left out where none of them has modes.
         self.needs_modes = not all(type(module) in _WITHOUT_MODES for module in policy.q_net.modules())
+        self.needs_modes |= is_replaced(policy, "set_training_mode")
         self._on_batches: Any = WideLayers if not self.needs_modes and WideLayers.suit(policy.q_net) else nullcontext
         self._last: tuple[Any, ...] | None = None
         self._direct = lru_cache(maxsize=64)(DirectForward)
@@ -55,7 +57,7 @@ class TorchQEngine:
         if noisy and self._is_noisy:
             network.resample_noise()
         with torch.no_grad():
-            outputs = network.outputs(inputs, noisy)
+            outputs = q_outputs(network, inputs, noisy)
             return self._distribution.mean(self._distribution.atoms(outputs)).cpu().numpy()
 
     def update(self, batch: Batch, targets: Sequence[nn.Module], objective: QObjective) -> float | Tensor:

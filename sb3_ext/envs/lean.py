@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_ext.envs.masks import FINAL_MASK, RecordFinalMask, mask_of
+from sb3_ext.envs.probing import layers_of
 
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
 
@@ -41,14 +42,14 @@ class LeanVecEnv(DummyVecEnv):
 
 def make_lean(venv: VecEnv) -> None:
     """Speed up a plain DummyVecEnv in place, under whatever wraps it, so that its owner's references stay good."""
-    innermost = venv.unwrapped
+    innermost = layers_of(venv)[-1]
     if type(innermost) is DummyVecEnv:
         innermost.__class__ = LeanVecEnv
 
 
 def record_final_masks(venv: VecEnv) -> None:
     """Have the envs that live in this process report their masks at a time limit."""
-    innermost = venv.unwrapped
+    innermost = layers_of(venv)[-1]
     if isinstance(innermost, LeanVecEnv):  # without a wrapper, which would catch the user's `set_attr`
         innermost.records_final_masks = True
     elif isinstance(innermost, DummyVecEnv):

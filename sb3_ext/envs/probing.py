@@ -1,13 +1,44 @@
-"""Asking a VecEnv what its envs can do."""
+"""Asking a VecEnv what it is made of, and what its envs can do."""
 
-from stable_baselines3.common.vec_env import VecEnv
+from collections.abc import Iterator
+from inspect import isroutine
+from typing import Any
+
+import gymnasium
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
+
+_LIBRARIES = ("gymnasium.", "stable_baselines3.", "sb3_ext.")
+
+
+def layers_of(venv: Any) -> list[Any]:
+    """From the outside in. The last may be no VecEnv at all, under a wrapper that adapts another library's batch."""
+    return [venv, *layers_of(venv.venv)] if isinstance(venv, VecEnvWrapper) else [venv]
 
 
 def offers(venv: VecEnv, method: str) -> bool:
     """Also right for a hand-written VecEnv whose `get_attr` is a stub that raises, or that gives None for any name."""
-    if type(venv.unwrapped).has_attr is not VecEnv.has_attr:  # as in SubprocVecEnv, where asking would pickle the env
-        return venv.has_attr(method)
+    innermost = layers_of(venv)[-1]
+    if isinstance(innermost, VecEnv) and type(innermost).has_attr is not VecEnv.has_attr:
+        try:
+            return venv.has_attr(method)  # as in SubprocVecEnv, where `get_attr` would pickle the env
+        except NotImplementedError:
+            return False
     try:
-        return any(map(callable, venv.get_attr(method) or ()))
-    except (AttributeError, NotImplementedError):
+        return any(map(callable, venv.get_attr(method)))
+    except Exception:  # SB3 asks for no such attribute, so an env that works there may fail here in any way
         return False
+
+
+def runs_users_code(venv: VecEnv) -> bool:
+    """Whether a step calls, in this process, a class or a function that is not Gymnasium's, SB3's or ours."""
+    parts = layers_of(venv)
+    if isinstance(parts[-1], DummyVecEnv):
+        parts += [layer for env in parts[-1].envs for layer in _wrappers_and_env(env)]
+    functions = [value for part in parts for value in getattr(part, "__dict__", {}).values() if isroutine(value)]
+    return not all(str(getattr(code, "__module__", "")).startswith(_LIBRARIES) for code in [*parts, *functions])
+
+
+def _wrappers_and_env(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
+    yield env
+    if isinstance(env, gymnasium.Wrapper):
+        yield from _wrappers_and_env(env.env)

@@ -1,6 +1,7 @@
 """The Q-network of every DQN variant. With no option set, its modules and state-dict keys are SB3's."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -19,7 +20,14 @@ from sb3_ext.networks.pixels import preprocess_for
 from sb3_ext.networks.small_cnn import SmallCNN
 from sb3_ext.rules.backups import dueling
 from sb3_ext.rules.distributions import Scalar, ValueDistribution
+from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.target_updates import Head, Weights
+from sb3_ext.storage.atomic import saving_to
+
+_FORWARD_IS_UNUSED = (
+    "the Q-network's `forward` is replaced, but heads, atoms, noise, branches and tasks do not pass through it: "
+    "acting and learning call `outputs`, so replace that"
+)
 
 
 class TaskShape(NamedTuple):
@@ -49,6 +57,11 @@ class Architecture:
         """Whether SB3's own network would do."""
         extras = self.dueling or self.noisy or self.n_heads > 1 or self.prior_scale or self.tasks or self.head_arch
         return not extras and type(self.distribution) is Scalar
+
+    @property
+    def has_one_value_per_action(self) -> bool:
+        """Whether SB3's `forward`, a noiseless Q-value for each action, is all that there is to learn from."""
+        return not (self.noisy or self.n_heads > 1 or self.tasks) and type(self.distribution) is Scalar
 
     @property
     def noise_std(self) -> float | None:
@@ -177,13 +190,23 @@ class QNetwork(sb3.QNetwork):
         ]
         return {head: [Weights(name, head) for name in names] for head in range(n_heads)} if n_heads > 1 else {}
 
+    def save(self, path: Any) -> None:
+        """As SB3's, but a failure leaves an existing file as it was."""
+        with saving_to(path) as file:
+            super().save(file)
+
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"architecture": self.architecture}
 
 
 def q_outputs(network: Any, obs: PyTorchObs, noisy: bool = False) -> Tensor:
-    """`QNetwork.outputs`, also for a user's network that only has SB3's `forward`."""
+    """`QNetwork.outputs`, also for a user's network or `forward`, which gives only what SB3's does."""
     if isinstance(network, QNetwork) and not network.is_plain:
-        return network.outputs(obs, noisy)
+        if not is_replaced(network, "forward"):
+            return network.outputs(obs, noisy)
+        if not (network.architecture.has_one_value_per_action and network.actions.n_branches == 1):
+            if not is_replaced(network, "outputs"):
+                warnings.warn(_FORWARD_IS_UNUSED, stacklevel=1)
+            return network.outputs(obs, noisy)
     values = network(obs)
     return values.view(len(values), 1, 1, -1, 1)

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from sb3_ext.errors import OptionError
 from sb3_ext.networks.multitask_q_network import MultiTaskQNetwork
-from sb3_ext.networks.q_network import Architecture, QNetwork
+from sb3_ext.networks.q_network import Architecture, QNetwork, q_outputs
 from sb3_ext.networks.small_cnn import fitted_to_grid
 from sb3_ext.rules.choices import Count, Positive, validated
 from sb3_ext.rules.exploration import consensus
+from sb3_ext.storage.atomic import saving_to
 
 
 class DQNPolicy(sb3.DQNPolicy):
@@ -62,8 +63,15 @@ class DQNPolicy(sb3.DQNPolicy):
             return super()._predict(obs, deterministic)
         exists = network.existing_actions(obs)
         legal = (network.exists if exists is None else exists[:, 0]).cpu().numpy()
-        actions = consensus(network.head_values(obs).detach().cpu().numpy(), legal, self.architecture.vote)
+        distribution = network.architecture.distribution
+        q_values = distribution.mean(distribution.atoms(q_outputs(network, obs)))
+        actions = consensus(q_values.detach().cpu().numpy(), legal, self.architecture.vote)
         return torch.as_tensor(network.actions.to_env(actions), device=self.device)
+
+    def save(self, path: Any) -> None:
+        """As SB3's, but a failure leaves an existing file as it was."""
+        with saving_to(path) as file:
+            super().save(file)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"architecture": self.architecture}

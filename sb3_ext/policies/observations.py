@@ -8,12 +8,16 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import maybe_transpose
 from stable_baselines3.common.utils import is_vectorized_observation
 
+from sb3_ext.errors import AssertedOptionError
+
 
 def as_batch(policy: BasePolicy, observation: Any) -> tuple[Any, bool]:
     """The observations with a batch axis, and whether they had one. Accepts and refuses what SB3's policies do."""
     space = policy.observation_space
     refuse_reset_result(observation)
     if not isinstance(space, spaces.Dict):
+        if isinstance(observation, dict):
+            raise AssertedOptionError("observation", f"is a dict, but the observation space is {space}")
         return _as_batch(space, observation)
     if not isinstance(observation, dict):
         raise ValueError(f"expected a dict observation for {space}")

@@ -11,12 +11,13 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.errors import InputError, OptionError
+from sb3_ext.errors import AssertedOptionError, InputError
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.frames import is_page
 from sb3_ext.replay.n_step import gather_windows
 from sb3_ext.replay.samplers import Extent, Sampler
 from sb3_ext.replay.storage import Observations, copy_into, make_storage, replay_bytes
+from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.schedules import Clocks
 
 _START = Clocks()
@@ -51,7 +52,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         share_frames: bool | None = None,
     ) -> None:
         if optimize_memory_usage and handle_timeout_termination:
-            raise OptionError(
+            raise AssertedOptionError(
                 "optimize_memory_usage",
                 "overwrites final observations, so it needs replay_buffer_kwargs={'handle_timeout_termination': False}",
             )
@@ -100,11 +101,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     @property
     def is_ordinary(self) -> bool:
-        """Whether each env's step is one plain row, written and read by this class's own methods."""
-        is_patched = any(method in vars(self) for method in ("add", "sample", "draw", "gather"))
+        """Whether each env's step is one plain row."""
         has_extras = self._column_defaults or self._together > 1 or self.optimize_memory_usage
         fits = self._has_whole_arrays() and self.actions.shape[:2] == self.rewards.shape and self.actions.flags.carray
-        return self._in_step and fits and not (is_patched or has_extras)
+        return self._in_step and fits and not has_extras
 
     @property
     def pos(self) -> int:
@@ -220,10 +220,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
             indices, self.rewards, self.dones, self.timeouts, self._written, self.n_steps, self.gamma, self._together
         )
         next_observations, rewards = self.storage.read_next(last), totals[0]
-        if env is not None:
-            observations, next_observations = env.normalize_obs(observations), env.normalize_obs(next_observations)
-            powers = self.gamma ** np.arange(self.n_steps, dtype=np.float32)
-            rewards = (env.normalize_reward(window_rewards) * powers).sum(axis=1, dtype=np.float32)
+        observations = self._normalize_obs(observations, env)
+        next_observations = self._normalize_obs(next_observations, env)
+        if env is not None or is_replaced(self, "_normalize_reward"):
+            steps = np.arange(self.n_steps, dtype=np.float32)
+            powers = self.gamma**steps
+            if self.n_steps > 1:  # a window that ends early is padded
+                powers = powers * (steps <= (last - indices)[:, None] % self.rewards.size // self.n_envs)
+            rewards = (self._normalize_reward(window_rewards, env) * powers).sum(axis=1, dtype=np.float32)
         columns = {
             name: column.reshape(-1, *column.shape[2:]).take(indices if name == "head_masks" else last, axis=0)
             for name, column in self.columns.items()
@@ -237,6 +241,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
         )
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        if is_replaced(self, "_get_samples"):
+            if self.n_tasks > 1 or not self._in_step:
+                raise InputError(
+                    "_get_samples takes rows alone, so it cannot keep tasks or envs apart; replace `gather`"
+                )
+            return super().sample(batch_size, env)
         return self.draw(batch_size, env).to(self.device).to_samples(self.n_steps > 1)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:

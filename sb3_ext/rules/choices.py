@@ -1,6 +1,7 @@
 """Options as plain data: a choice is a name, or a mapping with `type` and that type's settings."""
 
 import inspect
+import math
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -30,6 +31,11 @@ def validated(key: str, kind: Any, value: Any) -> Any:
     if isinstance(value, bool) and not isinstance(result, bool):
         raise OptionError(key, f"should be a number, not {value!r}")
     return result
+
+
+def validated_interval(key: str, value: Any) -> Any:
+    """A count of steps between two events, where infinity means never."""
+    return value if value == math.inf else validated(key, Count, value)
 
 
 def build_choice(key: str, choice: Choice, types: Mapping[str, type[T]], base: type[T]) -> T:

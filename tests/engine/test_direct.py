@@ -12,6 +12,7 @@ CHANGES = {
     "weights": lambda network: network.q_net[0].weight.data.mul_(2),
     "moved data": lambda network: setattr(network.q_net[0].bias, "data", torch.ones(64)),
     "layer": lambda network: network.q_net.__setitem__(1, nn.Sigmoid()),
+    "method": lambda network: setattr(network.q_net[2], "forward", torch.neg),
     "hook": lambda network: network.q_net[2].register_forward_hook(lambda _, __, output: -output),
 }
 
