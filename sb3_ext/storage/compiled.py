@@ -93,7 +93,7 @@ class _CheckedFiles:
 def _is_numba_option(name: str) -> bool:
     """For the undocumented options, which only save time."""
     try:
-        return hasattr(numba.njit(lambda: None).targetdescr.options, name)
+        return hasattr(numba.njit(lambda: None).targetdescr.options, name)  # type: ignore[attr-defined]
     except AttributeError:
         return False
 
