@@ -9,11 +9,13 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 from sb3_ext import __version__
 from sb3_ext.cli._reporting import exit_status
 from sb3_ext.errors import InputError, NonFiniteError, WorkerError
+from sb3_ext.experiment.causes import lack_of_space
 
 _DESCRIPTION = """Train, tune and evaluate Stable-Baselines3 agents.
 
@@ -60,3 +62,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt as interruption:
         return exit_status(interruption)
+    except Exception as error:
+        if (full := lack_of_space(error)) is None:
+            raise
+        place = f" in {Path(full.filename).parent}" if isinstance(full.filename, str) else ""
+        print(f"error: no space left to write{place} ({full.strerror})", file=sys.stderr)
+        return 1

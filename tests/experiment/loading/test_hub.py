@@ -20,6 +20,8 @@ class Hub(BaseHTTPRequestHandler):
         files, path = self.server.files, self.path.partition("?")[0]
         self.server.requests.append(path)
         hashes = {name: hashlib.sha1(contents).hexdigest() for name, contents in files.items()}
+        if self.server.fault is not None and self.server.faulty_path in path:
+            return self.server.fault(self)
         if "/owner/agent" not in path:
             return self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         if "/tree/" in path:
@@ -35,6 +37,9 @@ class Hub(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_CONNECT(self):
+        self.answer(407, b"", {})
+
     def answer(self, status, body, headers):
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
@@ -49,7 +54,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.requests = {}, []
+        server.files, server.requests, server.fault, server.faulty_path = {}, [], None, "/"
         endpoint = f"http://127.0.0.1:{server.server_port}"
         settings = {
             "ENDPOINT": endpoint,
@@ -97,3 +102,55 @@ def test_a_wrong_address_is_named(hub, address, cause):
     hub.files = {"README.md": b"Nothing here"}
     with pytest.raises(InputError, match=f"{address}.*{cause}"):
         sb3_ext.load(address)
+
+
+FAULTS = {
+    "gated": (lambda hub: hub.answer(403, b"{}", {"X-Error-Code": "GatedRepo"}), "is gated"),
+    "forbidden": (lambda hub: hub.answer(403, b"{}", {}), "cannot be downloaded: .*403"),
+    "a login page": (lambda hub: hub.answer(200, b"<html>", {}), "cannot be downloaded: .+"),
+    "hung up": (lambda hub: None, "cannot be downloaded: .+"),
+}
+
+
+@pytest.mark.parametrize(
+    ("fault", "path"), [*((fault, "/api/") for fault in FAULTS), ("gated", "/resolve/"), ("forbidden", "/resolve/")]
+)
+def test_a_failing_hub_gets_one_message(hub, fault, path):
+    hub.files, hub.faulty_path = {"model.zip": b"weights"}, path
+    hub.fault, cause = FAULTS[fault]
+    with pytest.raises(InputError, match=f"^hf://owner/agent: [^\n]*{cause}[^\n]*$"):
+        sb3_ext.load("hf://owner/agent")
+
+
+@pytest.fixture
+def client(monkeypatch):
+    """Has the hub's library make its HTTP client with other settings."""
+    from huggingface_hub import close_session
+    from huggingface_hub.utils import _http
+
+    def configure(**settings):
+        close_session()
+        monkeypatch.setattr(_http, "_GLOBAL_CLIENT_FACTORY", lambda: httpx.Client(trust_env=False, **settings))
+
+    httpx = pytest.importorskip("httpx2")
+    yield configure
+    close_session()
+
+
+def test_a_refusing_proxy_is_named(hub, client, monkeypatch):
+    client(proxy=constants.ENDPOINT)
+    monkeypatch.setattr(constants, "ENDPOINT", constants.ENDPOINT.replace("http:", "https:"))
+    with pytest.raises(InputError, match=r"cannot be downloaded: ProxyError: 407"):
+        sb3_ext.load("hf://owner/agent")
+
+
+def test_a_timeout_is_named(hub, client):
+    def be_impatient(request):
+        request.extensions["timeout"] = dict.fromkeys(("connect", "read", "write", "pool"), 0.05)
+
+    given_up = threading.Event()
+    hub.fault = lambda _: given_up.wait(10)
+    client(event_hooks={"request": [be_impatient]})
+    with pytest.raises(InputError, match=r"cannot be downloaded: \w+Timeout"):
+        sb3_ext.load("hf://owner/agent")
+    given_up.set()
