@@ -1,13 +1,14 @@
 """The flags that describe a run, with the RL Zoo's names and defaults, and how a run's end is reported."""
 
 import argparse
-import errno
+import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
 from sb3_ext.cli._flag_kinds import ENV_MODULES, PAIRS, WHOLE
 from sb3_ext.cli._reporting import exit_status
 from sb3_ext.errors import WorkerError
+from sb3_ext.experiment.causes import lack_of_space
 
 if TYPE_CHECKING:
     from sb3_ext.experiment.config import RunConfig
@@ -66,6 +67,8 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def config_from_arguments(args: argparse.Namespace, for_study: bool = True) -> "RunConfig":
     from sb3_ext.experiment.config import RunSettings, load_config
     from sb3_ext.experiment.config.overrides import parse_assignments
+    from sb3_ext.experiment.env_ids import UnknownEnvError
+    from sb3_ext.experiment.fine_tuning import with_agents_settings_pinned
     from sb3_ext.parallel.ranks import refuse_ranks
 
     if for_study:
@@ -77,7 +80,24 @@ def config_from_arguments(args: argparse.Namespace, for_study: bool = True) -> "
         overrides["n_timesteps"] = args.n_timesteps
     settings = {name: getattr(args, name) for name in RunSettings.model_fields}
     settings["eval_env_kwargs"] = parse_assignments(args.eval_env_kwargs) if args.eval_env_kwargs else None
-    return load_config(args.algo, args.env, args.conf_file, overrides, **settings)
+    try:
+        config = load_config(args.algo, args.env, args.conf_file, overrides, **settings)
+    except UnknownEnvError:
+        if missing := _agents_missing_modules(args):
+            advice = f"{args.trained_agent} needs its own modules: give --gym-packages {shlex.join(missing)}"
+            raise UnknownEnvError(f"unknown env {args.env!r}. {advice}") from None
+        raise
+    return with_agents_settings_pinned(config) if for_study else config
+
+
+def _agents_missing_modules(args: argparse.Namespace) -> list[str]:
+    """Those that the agent of `-i` got its env from, and that this command does not name."""
+    from sb3_ext.experiment.loading.layout import locate
+    from sb3_ext.experiment.loading.own_code import env_modules
+    from sb3_ext.experiment.loading.stored_run import read_run
+
+    modules = env_modules(read_run(locate(args.trained_agent))) if args.trained_agent else []
+    return [module for module in modules if module not in args.gym_packages]
 
 
 def train_and_report(run: "Run", **train_arguments: Any) -> int:
@@ -87,10 +107,10 @@ def train_and_report(run: "Run", **train_arguments: Any) -> int:
     if not is_first_rank():
         run.train()
         return 0
-    config, path = run.config, run.folder.path
+    config = run.config
     if config.settings.verbose > 0:
         steps = f"{run.budget:,} steps" + f" over {n_ranks()} ranks" * (n_ranks() > 1)
-        print(f"{config.algo} on {config.env}: {steps}, seed {config.settings.seed}, in {path}", flush=True)
+        print(f"{config.algo} on {config.env}: {steps}, seed {config.settings.seed}, in {run.folder.path}", flush=True)
     try:
         result = run.train(**train_arguments)
     except KeyboardInterrupt as interruption:
@@ -98,16 +118,17 @@ def train_and_report(run: "Run", **train_arguments: Any) -> int:
         return exit_status(interruption)
     except WorkerError as error:
         raise WorkerError(f"{str(error).rstrip()}\n{_resume_hint(run).lstrip()}".rstrip()) from error
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except Exception as error:
+        if (full := lack_of_space(error)) is None:
             raise
-        whole = " The last checkpoint is whole." if config.settings.checkpoints else ""
-        print(f"error: no space left to write in {path} ({error.strerror}).{whole}{_resume_hint(run)}", file=sys.stderr)
+        whole = " The last checkpoint is whole." if any(run.folder.checkpoints.glob("*.ckpt")) else ""
+        cause = f"no space left to write in {run.folder.path} ({full.strerror})"
+        print(f"error: {cause}.{whole}{_resume_hint(run)}", file=sys.stderr)
         return 1
     if result.final is not None:
         print(f"Final evaluation, after {result.timesteps:,} steps:\n{result.final.table(config.env)}")
     print(f"Saved {run.folder.final_model}")
-    if (plot := path / "progress.png").exists():
+    if (plot := run.folder.path / "progress.png").exists():
         print(f"Learning curves: {plot}")
     return 0
 

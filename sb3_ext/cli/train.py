@@ -10,6 +10,7 @@ examples:
 
 import argparse
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sb3_ext.cli._flag_kinds import WHOLE
@@ -60,13 +61,39 @@ def _refuse_contradictions(args: argparse.Namespace) -> None:
 
 
 def _config(args: argparse.Namespace) -> "RunConfig":
+    from sb3_ext.experiment.fine_tuning import fitted_to_agent
+
     config, study = config_from_arguments(args, for_study=False), given_study_settings(args)
     if args.trial_id is not None:
         from sb3_ext.experiment.tuning import trial_config
 
-        config = trial_config(config, args.trial_id, study.pop("storage", None), study.pop("study_name", None))
+        config = trial_config(
+            fitted_to_agent(config), args.trial_id, study.pop("storage", None), study.pop("study_name", None)
+        )
+    warn_of_unused(
+        [name for name in ("storage", "study_name") if study.pop(name, None)],
+        "here. Add --trial-id N to train with a trial's values, or search with `sb3-ext tune` (-optimize)",
+    )
     warn_of_unused([name.replace("plots", "no-optim-plots") for name in study], "without -optimize")
-    return config
+    _point_to_resume(config.settings.trained_agent)
+    return fitted_to_agent(config)
+
+
+def _point_to_resume(trained_agent: str) -> None:
+    """Who starts from a model in the middle of a run may have meant to continue that run."""
+    from sb3_ext.experiment.loading.notices import notice
+    from sb3_ext.experiment.ranks import resume_command
+    from sb3_ext.experiment.saved_runs import resumable_run_around
+
+    source = Path(trained_agent)
+    run = resumable_run_around(source / "checkpoints" if source.is_dir() else source) if trained_agent else None
+    if run is None:
+        return
+    record = run.read_record()
+    is_finished = record["status"] == "finished"
+    if not is_finished or source.suffix == ".ckpt" or source.stem.endswith("_steps"):
+        command = resume_command(run, record.get("ranks", 1)) + " -n STEPS" * is_finished
+        notice(f"-i starts a new run, whose steps and schedules begin again. To continue {run.path} instead: {command}")
 
 
 def _train_seeds(config: "RunConfig", args: argparse.Namespace) -> int:

@@ -1,6 +1,8 @@
 """From an env id to its registration, importing the package that provides it when that is a well-known one."""
 
+import re
 from contextlib import suppress
+from difflib import get_close_matches
 from importlib import import_module
 
 import gymnasium
@@ -20,6 +22,7 @@ _ENV_PACKAGES = (
     "rocket_lander_gym",
     "custom_envs",
 )
+_OTHER_ENV_PACKAGES = ("gymnasium", "sb3_ext", "minatar")
 _EXTRAS = {"ALE/": "atari", "NoFrameskip": "atari", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
 
 
@@ -61,7 +64,23 @@ def _hint(name: str) -> str:
     for marker, extra in _EXTRAS.items():
         if marker in name and not any(marker in known for known in gymnasium.registry):
             return f" Install it with: pip install 'sb3-ext[{extra}]'"
-    return f"{did_you_mean(name, gymnasium.registry)} For an env of your own, name its module with --gym-packages."
+    stems = {known: _stem(known) for known in gymnasium.registry}
+    close = get_close_matches(_stem(name), set(stems.values()), cutoff=0.75)  # a shared `-v0` is no likeness
+    suggestion = did_you_mean(name, [known for known, stem in stems.items() if stem in close])
+    return f"{suggestion} For an env of your own, name its module with --gym-packages."
+
+
+def _stem(env_id: str) -> str:
+    return re.sub(r"^\w+/|-?v\d+$", "", env_id.lower())
+
+
+def own_module(env_id: str) -> str | None:
+    """The module that has a registered env's class, unless it is of a well-known package."""
+    spec = gymnasium.registry.get(bare_id(env_id))
+    entry_point = spec and spec.entry_point
+    module = entry_point.partition(":")[0] if isinstance(entry_point, str) else getattr(entry_point, "__module__", "")
+    package = module.partition(".")[0]
+    return module if package.isidentifier() and package not in (*_ENV_PACKAGES, *_OTHER_ENV_PACKAGES) else None
 
 
 def is_atari(spec: EnvSpec) -> bool:

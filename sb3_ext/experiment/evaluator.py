@@ -40,6 +40,7 @@ class Evaluator:
         steps, result = self._model.num_timesteps, self._evaluate("eval")
         is_best = all(result.score > earlier.score for _, earlier in self.history)
         self.history.append((steps, result))
+        folder.follow()
         self.write_history(folder)
         if is_best:
             folder.save_model(self._model, folder.best_model)
@@ -53,6 +54,7 @@ class Evaluator:
     def final(self, folder: RunFolder) -> Evaluation:
         """On episodes that no periodic evaluation has played."""
         if not self.history:
+            folder.follow()
             folder.save_model(self._model, folder.best_model)
         return self._evaluate("final")
 

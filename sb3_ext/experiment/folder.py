@@ -1,6 +1,8 @@
 """A run's folder: the zoo's layout, plus `run.json`, `metrics.jsonl` and `checkpoints/`."""
 
 import json
+import logging
+import os
 import pickle
 import re
 import shlex
@@ -8,7 +10,7 @@ import subprocess
 import sys
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -18,8 +20,9 @@ from typing import TYPE_CHECKING, Any
 import sb3_ext
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.config.documents import dump_yaml
-from sb3_ext.experiment.env_ids import bare_id
+from sb3_ext.experiment.env_ids import bare_id, own_module
 from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.locks import find_locked_folder
 
 if TYPE_CHECKING:  # a report reads run folders without torch
     from stable_baselines3.common.base_class import BaseAlgorithm
@@ -34,6 +37,11 @@ METRICS = "metrics.jsonl"
 
 def env_folder_name(env_id: str) -> str:
     return re.sub(r'[/\\<>"|?*\x00-\x1f]|^\.', "-", bare_id(env_id))
+
+
+def shell_path(path: Path) -> str:
+    """`path` as one word of a command to paste, which is not taken for a flag."""
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
 def reserve_numbered(parent: Path, stem: str) -> Path:
@@ -51,10 +59,15 @@ def reserve_numbered(parent: Path, stem: str) -> Path:
         raise InputError(f"cannot create a folder in {parent}: {error.strerror}") from error
 
 
-@dataclass(frozen=True)
+class FolderGoneError(InputError):
+    """A run's folder was deleted, or moved to another disk, while the run trained."""
+
+
+@dataclass(unsafe_hash=True)
 class RunFolder:
     path: Path
     env_id: str
+    _identity: os.stat_result | None = field(default=None, init=False, repr=False, compare=False)
 
     @classmethod
     def reserve(cls, config: "RunConfig") -> "RunFolder":
@@ -66,6 +79,29 @@ class RunFolder:
     @classmethod
     def open(cls, path: str | Path) -> "RunFolder":
         return cls(Path(path), cls(Path(path), "").read_record()["env"])
+
+    def hold(self) -> None:
+        """Note which folder this is, for `follow`. This process must have its lock."""
+        self._identity = self.path.stat()
+
+    def follow(self) -> None:
+        """Call before writing: if the held folder has been renamed, `path` becomes its new one.
+
+        A folder that has taken its old name since is another run's.
+        """
+        if self._identity is None:
+            return
+        with suppress(OSError):
+            if os.path.samestat(self.path.stat(), self._identity):
+                return
+        moved = find_locked_folder(self._identity)
+        if moved is None:
+            raise FolderGoneError(
+                f"{self.path} was deleted or moved to another disk while its run was training, so the run has stopped. "
+                "If it was moved, continue it there with sb3-ext resume."
+            )
+        logging.getLogger("sb3_ext").warning(f"{self.path} was renamed, so the run goes on in {moved}.")
+        self.path = moved
 
     @property
     def settings_folder(self) -> Path:
@@ -100,6 +136,8 @@ class RunFolder:
         return self.settings_folder / f"{prefix}vecnormalize.pkl"
 
     def save_model(self, model: "BaseAlgorithm", path: Path) -> None:
+        from sb3_ext.experiment.saving import write_model
+
         if (normalizer := model.get_vec_normalize_env()) is not None:
             # Until there is a final model, the zoo's `enjoy` needs some statistics under the final name.
             stand_in = [] if self.final_model.exists() else [self.normalizer_of(self.final_model)]
@@ -107,7 +145,7 @@ class RunFolder:
                 with atomic_write(statistics) as file:
                     pickle.dump(normalizer, file)
         with atomic_write(path) as file:
-            model.save(file)
+            write_model(model, file)
 
     def describe(self, config: "RunConfig") -> None:
         """Write what the run is. `run.json` comes last: a folder that has it can be resumed."""
@@ -118,6 +156,8 @@ class RunFolder:
         _write_text(self.settings_folder / "command.txt", without_passwords(shlex.join(sys.argv)) + "\n")
         record = {"format": FORMAT, "status": "running", "algo": config.algo, "env": config.env}
         record |= {"seed": config.settings.seed, "n_timesteps": config.n_timesteps, "timesteps": 0, "started": now()}
+        if module := own_module(config.env):
+            record["env_module"] = module
         self._write_record(record | {"versions": _versions(), "git_commit": _git_commit()})
 
     def read_record(self) -> dict[str, Any]:
@@ -136,6 +176,7 @@ class RunFolder:
         raise InputError(f"{path} is damaged: it does not describe a run")
 
     def update_record(self, **fields: Any) -> None:
+        self.follow()
         self._write_record(self.read_record() | fields)
 
     def _write_record(self, record: dict[str, Any]) -> None:

@@ -6,9 +6,10 @@ import math
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from time import monotonic
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,40 +43,52 @@ class MetricsWriter(KVWriter):
 
 
 class MonitorFile:
-    """Stands in for Monitor's own writer. It opens its file on first use, so it can be sent to an env's process."""
+    """Stands in for Monitor's own writer. Sent to an env's process, it opens its file again there."""
 
     def __init__(self, path: Path, columns: tuple[str, ...]) -> None:
         self._path, self._columns = path.resolve(), columns
-        self._file: TextIO | None = None
+        self._file = self._path.open("a", encoding="utf-8", newline="")  # at once, since the folder may be renamed
 
     def start(self, header: Mapping[str, Any]) -> None:
         self._path.write_text(f"#{json.dumps(header)}\n{','.join(self._columns)}\n", encoding="utf-8")
 
     def write_row(self, episode: Mapping[str, Any]) -> None:
-        self._file = self._file or self._path.open("a", encoding="utf-8", newline="")
         csv.writer(self._file, lineterminator="\n").writerow(episode[column] for column in self._columns)
         self._file.flush()
 
     def close(self) -> None:
-        if self._file is not None:
+        with suppress(OSError):  # a row that met a full disk has raised already
             self._file.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MonitorFile, (self._path, self._columns)
 
 
 class LogFiles:
     """The files that only grow. A checkpoint notes their lengths, and resuming cuts off what came after it."""
 
     def __init__(self, folder: RunFolder, venv: VecEnv, env_ids: list[str], fresh: bool) -> None:
-        self._paths = [folder.metrics, *(folder.path / f"{slot}.monitor.csv" for slot in range(venv.num_envs))]
+        self._folder, self._monitors = folder, list[MonitorFile]()
+        self._names = [folder.metrics.name, *(f"{slot}.monitor.csv" for slot in range(venv.num_envs))]
         if fresh:
             folder.metrics.write_bytes(b"")
         for slot, path in enumerate(self._paths[1:]):
             reset_keys, info_keys, start = (
                 venv.get_attr(name, slot)[0] for name in ("reset_keywords", "info_keywords", "t_start")
             )
-            monitor_file = MonitorFile(path, ("r", "l", "t", *reset_keys, *info_keys))
-            if fresh or not path.exists():
+            needs_header = fresh or not path.exists()
+            self._monitors.append(monitor_file := MonitorFile(path, ("r", "l", "t", *reset_keys, *info_keys)))
+            if needs_header:
                 monitor_file.start({"t_start": start, "env_id": env_ids[slot % len(env_ids)]})
             venv.env_method("set_wrapper_attr", "results_writer", monitor_file, indices=slot)
+
+    @property
+    def _paths(self) -> list[Path]:
+        return [self._folder.path / name for name in self._names]
+
+    def close(self) -> None:
+        for monitor_file in self._monitors:
+            monitor_file.close()
 
     def state_dict(self) -> dict[str, int]:
         lengths = {}

@@ -9,7 +9,8 @@ from typing import Any
 import psutil
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext.algorithms.off_policy import OffPolicyExtension
@@ -20,6 +21,7 @@ from sb3_ext.experiment.config.constructor import constructor_arguments
 from sb3_ext.experiment.environments import build_env
 from sb3_ext.experiment.loading import training as saved
 from sb3_ext.experiment.loading.layout import locate
+from sb3_ext.experiment.loading.own_code import refuse_missing_objects
 from sb3_ext.experiment.registry import algorithm_name, keyword_parameters
 from sb3_ext.experiment.worker_envs import build_worker_env, worker_env_maker
 from sb3_ext.parallel.modes import parse_mode, steps_envs_apart
@@ -41,7 +43,8 @@ def uses_async_workers(config: RunConfig) -> bool:
 
 def training_env(config: RunConfig, n_envs: int | None = None) -> VecEnv:
     settings = config.settings
-    normalizer = saved.saved_normalizer(settings.trained_agent, settings.trust) if settings.trained_agent else None
+    refuse_missing_objects(config.hyperparams)
+    normalizer = _agents_normalizer(config)
     if steps_envs_apart(parse_mode(config.options.get("asynchronous"))):
         if n_envs is None:
             return build_worker_env(config, normalizer)
@@ -58,6 +61,18 @@ def training_env(config: RunConfig, n_envs: int | None = None) -> VecEnv:
     )
 
 
+def _agents_normalizer(config: RunConfig) -> VecNormalize | None:
+    """With `-i`, the agent's statistics under the entry's treatment of rewards."""
+    settings, recipe = config.settings, config.recipe
+    if not (settings.trained_agent and (recipe.normalize or recipe.vec_env_wrapper)):
+        return None
+    normalizer = saved.saved_normalizer(settings.trained_agent, settings.trust)
+    if normalizer is not None and recipe.normalize:
+        of_rewards = {"norm_reward", "clip_reward", "gamma"}
+        vars(normalizer).update(recipe.normalize.model_dump(include=of_rewards, exclude_unset=True, exclude_none=True))
+    return normalizer
+
+
 def build_model(config: RunConfig, env: VecEnv) -> BaseAlgorithm:
     settings = config.settings
     arguments = constructor_arguments(config, env)
@@ -65,6 +80,7 @@ def build_model(config: RunConfig, env: VecEnv) -> BaseAlgorithm:
     check_fit(config, env)
     check_memory(config, env)
     if settings.trained_agent:
+        arguments.pop("policy_kwargs", None)  # they are the agent's
         model = saved.load_for_training(
             settings.trained_agent, config.algorithm, env, trust=settings.trust, **arguments
         )
@@ -99,6 +115,11 @@ def check_fit(config: RunConfig, env: VecEnv) -> None:
     frequency = config.options.get("train_freq")
     if isinstance(frequency, tuple) and frequency[1] == "episode" and env.num_envs > 1:
         raise OptionError("train_freq", "can count episodes only with one env. Count steps, or set n_envs: 1.")
+    stacks_frames = (config.recipe.frame_stack or 1) > 1
+    if issubclass(config.algorithm, OffPolicyAlgorithm) and config.recipe.normalize and stacks_frames:
+        # The buffer would be given what VecNormalize saw, which is one frame.
+        instead = "Stack in an env_wrapper, such as gymnasium.wrappers.FrameStackObservation."
+        raise OptionError("frame_stack", f"cannot go with normalize in an off-policy algorithm. {instead}")
     if "_init_setup_model" not in keyword_parameters(config.algorithm):
         return
     arguments = constructor_arguments(config, env)

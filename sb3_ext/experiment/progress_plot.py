@@ -8,7 +8,7 @@ from typing import Any
 
 from stable_baselines3.common.logger import KVWriter
 
-from sb3_ext.experiment.folder import RunFolder
+from sb3_ext.experiment.folder import FolderGoneError, RunFolder
 from sb3_ext.experiment.metric_rows import VALUE_LOSS_KEYS, is_drawable, metric_rows, training_return_key
 from sb3_ext.experiment.sketch import Panel, Point, sketch
 from sb3_ext.storage.atomic import atomic_write
@@ -62,6 +62,7 @@ class ProgressPlot(KVWriter):
             self._draw()
 
     def _catch_up(self) -> None:
+        self._folder.follow()
         for row in filter(None, metric_rows(self._folder.metrics)):
             self._add(row, row["step"])
         if (self._folder.path / PROGRESS_PLOT).exists():  # and may show those rows
@@ -75,8 +76,10 @@ class ProgressPlot(KVWriter):
     def _draw(self) -> None:
         start = monotonic()
         picture = sketch(f"{self._title}: step {self._step:,} of {self._budget:,}", self._panels(), self._budget)
-        with suppress(OSError), atomic_write(self._folder.path / PROGRESS_PLOT) as file:  # not worth a run
-            picture.save(file, "png", compress_level=1)
+        with suppress(OSError, FolderGoneError):  # not worth a run
+            self._folder.follow()
+            with atomic_write(self._folder.path / PROGRESS_PLOT) as file:
+                picture.save(file, "png", compress_level=1)
         self._is_drawn, now = True, monotonic()
         self._due = now + max(_SECONDS_BETWEEN_DRAWINGS, _TRAINING_PER_DRAWING * (now - start))
 

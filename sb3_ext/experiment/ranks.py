@@ -8,7 +8,7 @@ from dataclasses import replace
 from sb3_ext.algorithms.ppo import PPO
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.config.documents import dump_yaml
-from sb3_ext.experiment.folder import RunFolder
+from sb3_ext.experiment.folder import RunFolder, shell_path
 from sb3_ext.parallel.ranks import join_ranks, n_ranks, refuse_ranks
 
 logger = logging.getLogger("sb3_ext")
@@ -53,4 +53,4 @@ def warn_of_other_ranks(folder: RunFolder) -> None:
 
 def resume_command(folder: RunFolder, ranks: int) -> str:
     launcher = "sb3-ext" if ranks == 1 else f"torchrun --standalone --nproc-per-node {ranks} -m sb3_ext"
-    return f"{launcher} resume {folder.path}"
+    return f"{launcher} resume {shell_path(folder.path)}"

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -18,6 +18,8 @@ from stable_baselines3.common.utils import set_random_seed
 from sb3_ext.callbacks.checkpoints import Checkpointer, checkpoints_in
 from sb3_ext.callbacks.divergence import DivergenceGuard
 from sb3_ext.callbacks.periodic import EverySteps, IterationLog
+from sb3_ext.callbacks.shaped_return import ShapedReturnLogger
+from sb3_ext.callbacks.spent_schedules import SpentScheduleWarning
 from sb3_ext.errors import BrokenEnvError, InputError, NonFiniteError, WorkerError
 from sb3_ext.experiment import ranks
 from sb3_ext.experiment.ars_workers import CandidateWorkers
@@ -27,13 +29,16 @@ from sb3_ext.experiment.displays import displays, log_interval
 from sb3_ext.experiment.environments import env_misuse, instantiable
 from sb3_ext.experiment.evaluation_results import Evaluation
 from sb3_ext.experiment.evaluator import Evaluator, OnEvaluation
-from sb3_ext.experiment.folder import RunFolder, now
+from sb3_ext.experiment.fine_tuning import fitted_to_agent
+from sb3_ext.experiment.folder import FolderGoneError, RunFolder, now
 from sb3_ext.experiment.loading.trust import restricted_imports
 from sb3_ext.experiment.logs import LogFiles, MetricsWriter, check_tensorboard
 from sb3_ext.experiment.models import adopt_replay_buffer, build_model, training_env, uses_async_workers
+from sb3_ext.experiment.registry import algorithm_name
 from sb3_ext.experiment.replay_flags import check_replay_flags, preload_replay, save_replay
-from sb3_ext.experiment.saved_runs import refuse_links, saved_config
+from sb3_ext.experiment.saved_runs import fine_tuning_command, open_to_resume, refuse_links, saved_config
 from sb3_ext.parallel.ranks import is_first_rank, n_ranks
+from sb3_ext.storage.imports import import_modules
 from sb3_ext.storage.locks import lock_folder
 from sb3_ext.storage.randomness import global_random_state, set_global_random_state
 
@@ -59,15 +64,20 @@ class Run:
         self._is_new = not (isinstance(folder, RunFolder) and checkpoints_in(folder.checkpoints))
         with ExitStack() as self._resources:
             with ranks.built_by_all_ranks(config) as self.config, config.located():
+                if not isinstance(folder, RunFolder):  # a stored run's config has been fitted already
+                    self.config = fitted_to_agent(self.config)
                 self.budget = config.n_timesteps
                 self._build()
                 self.folder = ranks.first_ranks_folder(self._claim(folder) if is_first_rank() else None)
+            if is_first_rank():
+                self.folder.hold()
             self._resources = self._resources.pop_all()
 
     @classmethod
     def resume(cls, path: str | Path, n_timesteps: int | None = None, trust: bool = False, **settings: Any) -> "Run":
         """The run in `path`, ready to `train` on from its newest checkpoint, up to `n_timesteps` if that is given."""
-        folder = RunFolder.open(path)
+        folder = open_to_resume(path)
+        import_modules(named := settings.get("gym_packages", ()))
         refuse_links(folder, trust)
         budget = folder.read_record()["n_timesteps"]
         if n_timesteps is not None and n_timesteps < budget:
@@ -75,11 +85,12 @@ class Run:
         with ExitStack() as resources:
             if is_first_rank():
                 resources.callback(lock_folder(folder.path).release)
-            with restricted_imports(trust):
+            with restricted_imports(trust, named):
                 config = saved_config(folder, trust, **settings)
                 has_progress = folder.final_model.exists() or not config.settings.checkpoints
                 if has_progress and not checkpoints_in(folder.checkpoints):
-                    raise InputError(f"{path} is without checkpoints. Start a new run from its model with -i.")
+                    command = fine_tuning_command(folder.path)
+                    raise InputError(f"{path} is without checkpoints. Start a new run from its model with: {command}")
                 run = cls(config, folder)
             run._resources.push(resources.pop_all())
         run.budget = n_timesteps or budget
@@ -126,10 +137,7 @@ class Run:
         self._resources.callback(lock_folder(folder.path).release)
         if checkpoints_in(folder.checkpoints):
             raise InputError(f"{folder.path} already holds a run. Resume it, or choose another folder.")
-        config = self.config
-        if config.settings.trained_agent and not config.recipe.normalize and self.model.get_vec_normalize_env():
-            config = replace(config, hyperparams=config.hyperparams | {"normalize": True})  # as the old model did
-        folder.describe(config)
+        folder.describe(self.config)
         return folder
 
     def train(
@@ -143,6 +151,7 @@ class Run:
             if not is_first_rank():
                 return self._learn_alongside([*self._callbacks, *callbacks])
             guard = DivergenceGuard()
+            self.folder.follow()
             callback = self._connect([guard, *self._callbacks, *callbacks], list(writers), on_evaluation)
             with self._recording_the_outcome(guard):
                 if self._is_new and self.config.settings.checkpoints:
@@ -166,6 +175,7 @@ class Run:
         """Set the model's logger, and return the callback that does everything else."""
         settings, folder, model = self.config.settings, self.folder, self.model
         log_files = LogFiles(folder, self._env, self.config.recipe.env_ids, fresh=self._is_new)
+        self._resources.callback(log_files.close)
         shown = displays(self.config, folder, self.budget)
         writers = [MetricsWriter(folder.metrics), *writers, *shown]
         self._resources.callback(_close_all, writers)
@@ -177,6 +187,9 @@ class Run:
             self._learn_arguments["log_interval"] = None
             callbacks.append(IterationLog(interval))
         stride = self.config.training.n_envs if uses_async_workers(self.config) else model.n_envs * n_ranks()
+        if self.budget > self.config.n_timesteps:
+            advice = f"To train on under a new schedule: {fine_tuning_command(folder.path)}"
+            callbacks.append(SpentScheduleWarning(self.config.options, self.config.n_timesteps, advice))
         if settings.save_freq > 0:
             callbacks.append(EverySteps(settings.save_freq, stride, self._save_numbered_model))
         if self._evaluator:
@@ -187,8 +200,8 @@ class Run:
 
     def _checkpointer(self, callbacks: list[BaseCallback], log_files: LogFiles) -> Checkpointer:
         settings = self.config.settings
-        checkpointer = Checkpointer(
-            self.folder.checkpoints,
+        checkpointer = _RunCheckpointer(
+            self.folder,
             callbacks,
             every_seconds=settings.checkpoint_seconds,
             every_steps=settings.save_freq if settings.save_freq > 0 else None,
@@ -217,7 +230,7 @@ class Run:
             if divergence := guard.diagnose(error):
                 raise self._diverged(divergence, keep_model=self._is_new or guard.has_seen_a_rollout) from error
             misuse = None if self.model.num_timesteps else env_misuse(self.config.recipe)
-            with suppress(OSError):  # the disk may be what failed
+            with suppress(OSError, FolderGoneError):  # the disk may be what failed
                 if isinstance(error, WorkerError) and guard.has_seen_a_rollout:  # this process's model is sound
                     self._save_final_model()
                 if self._is_new or guard.has_seen_a_rollout:
@@ -247,14 +260,29 @@ class Run:
         return RunResult(status, self.folder, self.model.num_timesteps, history, final)
 
     def _save_numbered_model(self) -> None:
+        self.folder.follow()
         self.folder.save_model(self.model, self.folder.model_at(self.model.num_timesteps))
 
     def _save_final_model(self) -> None:
+        self.folder.follow()
         self.folder.save_model(self.model, self.folder.final_model)
         save_replay(self.model, self.config.settings, self.folder.path)
 
     def _record(self, status: str, **fields: Any) -> None:
         self.folder.update_record(status=status, timesteps=int(self.model.num_timesteps), ended=now(), **fields)
+
+
+class _RunCheckpointer(Checkpointer):
+    """Follows its run's folder, if that is renamed."""
+
+    def __init__(self, run_folder: RunFolder, callbacks: list[BaseCallback], **options: Any) -> None:
+        super().__init__(run_folder.checkpoints, callbacks, **options)
+        self._run_folder = run_folder
+
+    def _save(self, noise: dict[str, torch.Tensor]) -> None:
+        self._run_folder.follow()
+        self.folder = self._run_folder.checkpoints
+        super()._save(noise)
 
 
 def _configured_callbacks(config: RunConfig) -> list[BaseCallback]:
@@ -267,6 +295,8 @@ def _configured_callbacks(config: RunConfig) -> list[BaseCallback]:
         from sb3_ext.callbacks.shaping import ShapingLogger
 
         callbacks.append(ShapingLogger())
+    elif (config.recipe.env_wrapper or config.recipe.vec_env_wrapper) and algorithm_name(config.algorithm) != "ars":
+        callbacks.append(ShapedReturnLogger())  # ARS shows callbacks no rewards, and scores by Monitor's returns
     return callbacks
 
 

@@ -1,18 +1,25 @@
 """A run's config, read back from its folder in order to resume it."""
 
 import logging
+import shlex
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.config import RunConfig, RunSettings
-from sb3_ext.experiment.config.documents import PYTHON_OBJECT, read_document
+from sb3_ext.experiment.config.documents import read_document
 from sb3_ext.experiment.config.kinds import validate_flags
-from sb3_ext.experiment.config.sources import SINGLE_ENTRY, choose_entry, read_entries
+from sb3_ext.experiment.config.sources import SINGLE_ENTRY, read_entries
 from sb3_ext.experiment.displays import claimed_tensorboard_folder
-from sb3_ext.experiment.folder import RunFolder
+from sb3_ext.experiment.folder import RECORD, STUDY_RECORD, RunFolder, shell_path
+from sb3_ext.experiment.loading.layout import locate
+from sb3_ext.experiment.loading.own_code import refuse_own_modules, register_env, with_python_objects
+from sb3_ext.experiment.loading.stored_run import StoredRun, own_sources, read_run
 from sb3_ext.experiment.loading.trust import restricted_imports, vet_run
+from sb3_ext.experiment.ranks import resume_command
 from sb3_ext.storage.imports import import_modules
 from sb3_ext.storage.known import UntrustedError
 
@@ -27,8 +34,44 @@ def refuse_links(folder: RunFolder, trust: bool) -> None:
         raise UntrustedError(f"{link} is a symbolic link")
 
 
+def open_to_resume(path: str | Path) -> RunFolder:
+    """The run in `path`. For a model, a study or the zoo's run, the error has the command that is meant."""
+    path = Path(path)
+    if (path / RECORD).exists() or not path.exists():
+        return RunFolder.open(path)
+    if (path / STUDY_RECORD).is_file():
+        raise InputError(f"{path} is a study. The `sb3-ext tune` command that began it continues it.")
+    advice = []
+    if around := resumable_run_around(path):
+        advice.append(f"Continue its run from the newest checkpoint with: {resume_command(around, 1)}")
+    if path.suffix in (".zip", ".ckpt") or any(path.glob("*.zip")):
+        advice.append(f"Start a new run from its weights with: {fine_tuning_command(path)}")
+    if not advice:
+        return RunFolder.open(path)
+    raise InputError("\n".join([f"{path} is not a run folder of sb3-ext, so it cannot be resumed.", *advice]))
+
+
+def resumable_run_around(path: Path) -> RunFolder | None:
+    """The run with checkpoints that `path` is a model or a checkpoint of."""
+    for parent in path.parents[:2]:
+        if (parent / RECORD).is_file() and checkpoints_in((folder := RunFolder.open(parent)).checkpoints):
+            return folder
+    return None
+
+
+def fine_tuning_command(source: Path) -> str:
+    """With the flags of the run that `source` is of, as far as its files tell them."""
+    run = StoredRun()
+    with suppress(InputError):
+        run = read_run(locate(source))
+    words = ["--algo", run.algo or "ALGO", "--env", run.env_id or "ENV"]
+    words += ["--gym-packages", *run.gym_packages] if run.gym_packages else []
+    words += ["-conf", run.conf_file] if run.conf_file and Path(run.conf_file).is_file() else []
+    return f"sb3-ext train {shlex.join(words)} -i {shell_path(source)}"
+
+
 def saved_config(folder: RunFolder, trust: bool, **settings: Any) -> RunConfig:
-    """Call it within `restricted_imports(trust)`. `settings` replace the saved ones."""
+    """Call it within `restricted_imports`. `settings` replace the saved ones; `gym_packages` are the user's own."""
     record, flags = folder.read_record(), read_document(folder.settings_folder / "args.yml").data
     document = read_entries(folder.settings_folder / "config.yml")
     if not isinstance(flags, dict) or SINGLE_ENTRY not in document.data:
@@ -39,17 +82,23 @@ def saved_config(folder: RunFolder, trust: bool, **settings: Any) -> RunConfig:
     saved = saved if trust else _confined(saved, folder)
     run_settings = validate_flags(RunSettings, saved | settings | {"trust": trust})
 
-    entry = document.data[SINGLE_ENTRY]
-    vet_run(entry, record["env"], run_settings.gym_packages, trust)
-    import_modules(run_settings.gym_packages)
-    if live_keys := [key for key, value in entry.items() if PYTHON_OBJECT in str(value)]:
-        entry.update(_live_values(live_keys, flags.get("conf_file"), record["env"], trust))
+    entry, named = document.data[SINGLE_ENTRY], settings.get("gym_packages", ())
+    run = StoredRun(record["algo"], record["env"], entry, run_settings.gym_packages, *own_sources(flags, record))
+    if not trust and (run.gym_packages or ":" in record["env"]):
+        refuse_own_modules(run, named)
+    vet_run(entry, record["env"], run.gym_packages, trust, named)
+    import_modules(run.gym_packages)
+    entry.update(with_python_objects(entry, run, trust))
+    if "tasks" not in entry:
+        register_env(record["env"], run, trust)
     config = RunConfig.from_entry(record["algo"], record["env"], document, SINGLE_ENTRY, run_settings)
     return replace(config, conf_file=flags.get("conf_file")).checked()
 
 
 def needs_trust(folder: RunFolder) -> bool:
     """Whether resuming would import more than the known libraries."""
+    if folder.read_record().get("env_module"):  # it is registered in this process, and will not be in the next
+        return True
     try:
         with restricted_imports(trust=False):
             saved_config(folder, trust=False)
@@ -68,14 +117,3 @@ def _confined(saved: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
             logger.warning(f"This run's TensorBoard folder in {root} is missing; with --trust it would be made.")
             return saved | {"tensorboard_log": ""}
     return saved
-
-
-def _live_values(keys: list[str], conf_file: str | None, env_id: str, trust: bool) -> dict[str, Any]:
-    """Functions and instances are not saved with a run: they come from its Python config again."""
-    if conf_file is None:
-        raise InputError(f"this run was given Python objects for {', '.join(keys)}. Resume it from the same script.")
-    if not trust:
-        raise UntrustedError(f"the run takes {', '.join(keys)} from the Python config {conf_file!r}")
-    document = read_entries(conf_file)
-    entry = document.data[choose_entry(document, env_id)]
-    return {key: entry.get(key) for key in keys}

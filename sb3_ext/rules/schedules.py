@@ -1,12 +1,13 @@
 """Scheduled values. A schedule is a pure function of the clocks: it keeps no state and never compounds."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ext.errors import OptionError
 from sb3_ext.rules.choices import Finite, NonNegative, Positive, Share, build_choice, validated
@@ -170,7 +171,7 @@ def parse_schedule(key: str, spec: ScheduleSpec, within: Any = NonNegative) -> S
     """A number, the zoo's `lin_<x>`, a mapping with `type`, or an SB3 schedule. `within` bounds its values."""
     if isinstance(spec, Schedule):
         return spec
-    if callable(spec):
+    if callable(spec) and not isinstance(spec, SavedSchedule):
         return OfProgressRemaining(spec)
     if isinstance(spec, str) and spec.startswith("lin_"):
         spec = {"type": "linear", "start": spec.removeprefix("lin_")}
@@ -199,4 +200,53 @@ class ProgressSchedule:
         return self._schedule(Clocks(env_steps=round(progress * self.total_steps), progress=min(progress, 1.0)))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if line := as_sb3_line(self._schedule):  # which then loads without this package
+            return LinearSchedule, (line.start, line.end, line.end_fraction)
         return ProgressSchedule, (self.key, self.spec, self.total_steps)
+
+
+class SavedSchedule(Mapping[str, Any]):
+    """A schedule in a saved model: to our algorithms the mapping that describes it, and to SB3's a callable.
+
+    SB3 tells it only the progress remaining, so there its other clocks stay as they were at the save.
+    """
+
+    def __init__(self, spec: Mapping[str, Any], total_steps: int, gradient_steps: int, episodes: int) -> None:
+        self._spec, self._total_steps, self._counts = dict(spec), total_steps, (gradient_steps, episodes)
+        self._schedule = parse_schedule("schedule", self._spec)
+
+    def __call__(self, progress_remaining: float) -> float:
+        progress = min(1 - progress_remaining, 1.0)
+        return self._schedule(Clocks(round(progress * self._total_steps), *self._counts, progress))
+
+    def __getitem__(self, name: str) -> Any:
+        return self._spec[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._spec)
+
+    def __len__(self) -> int:
+        return len(self._spec)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SavedSchedule, (self._spec, self._total_steps, *self._counts)
+
+
+def as_sb3_line(schedule: Schedule) -> LinearSchedule | None:
+    """SB3's own schedule with the same values, if there is one."""
+    match schedule:
+        case Linear(duration=None, delay=0, floor=None) if type(schedule) is Linear:
+            return LinearSchedule(schedule.start, schedule.end, schedule.fraction or 1.0)
+    return None
+
+
+def callable_for_sb3(
+    key: str, spec: str | Mapping[str, Any], total_steps: int, clocks: Clocks
+) -> float | Callable[[float], float]:
+    """What to save in the place of `spec`, so that SB3's `load` takes it as well as ours."""
+    schedule = parse_schedule(key, spec)
+    if line := as_sb3_line(schedule):
+        return line
+    if isinstance(spec, str):  # a number in quotes
+        return schedule(clocks)
+    return SavedSchedule(spec, total_steps, clocks.gradient_steps, clocks.episodes)

@@ -1,7 +1,10 @@
 """One process at a time in a folder. The operating system holds the lock, so it dies with its process."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from filelock import BaseFileLock, FileLock, Timeout
 
 from sb3_ext.errors import InputError
@@ -15,3 +18,12 @@ def lock_folder(folder: Path) -> BaseFileLock:
     except Timeout:
         raise InputError(f"{folder} is in use: another process is still training there") from None
     return lock
+
+
+def find_locked_folder(identity: os.stat_result) -> Path | None:
+    """Where a folder whose lock this process holds is now. The system knows the current path of an open file."""
+    for file in psutil.Process().open_files():
+        with suppress(OSError):
+            if os.path.samestat((folder := Path(file.path).parent).stat(), identity):
+                return folder
+    return None

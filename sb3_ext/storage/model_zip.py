@@ -10,7 +10,7 @@ from sb3_ext.errors import InputError
 from sb3_ext.storage import pickles
 from sb3_ext.storage.archives import read_archive
 from sb3_ext.storage.arrays import read_tensors
-from sb3_ext.storage.descriptions import describe
+from sb3_ext.storage.descriptions import Record, describe
 
 SCHEDULED_KEYS = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 # Setting a model up makes these again. A stored `env` could also be an id that names a module to import.
@@ -20,6 +20,7 @@ _REMADE = {
     *("policy", "actor", "actor_target", "critic", "critic_target", "replay_buffer", "rollout_buffer"),
     *("q_net", "q_net_target", "quantile_net", "quantile_net_target"),
 }
+TARGET_COUNTERS = "target_networks.pt"  # a state dict under a name that SB3's `load` passes over
 _VARIABLE_FILES = ("pytorch_variables", "tensors")  # the second before SB3 0.9
 
 
@@ -44,7 +45,7 @@ def read_model(file: str | Path | BinaryIO, trust: bool = False) -> SavedModel:
         members = read_archive(file)
         for name, value in _stored_attributes(members).items():
             _read_attribute(saved, name, value, trust)
-        for name in (name for name in members if name.endswith(".pth")):
+        for name in (name for name in members if name.endswith(".pth") or name == TARGET_COUNTERS):
             _read_weights(saved, name, members[name])
     except InputError as error:
         raise pickles.error_in(saved.name, error) from error
@@ -76,10 +77,25 @@ def _read_attribute(saved: SavedModel, name: str, value: Any, trust: bool) -> No
     # A schedule can be rebuilt, and bytecode from another Python can crash this one: not even trust runs it.
     is_stored_function = name in SCHEDULED_KEYS and b"cloudpickle" in pickled
     try:
-        saved.attributes[name] = pickles.loads(pickled, trust and not is_stored_function)
+        if name == "policy_kwargs" and _has_architecture(description):
+            saved.attributes[name] = _without_architecture(description, pickled, trust)
+        else:
+            saved.attributes[name] = pickles.loads(pickled, trust and not is_stored_function)
     except InputError as error:
         saved.unread[name] = pickles.error_in(f"{saved.name}: {name}", error)
         saved.descriptions[name] = description
+
+
+def _has_architecture(kwargs: Any) -> bool:
+    """A run's zip has it for SB3's `load`. Our algorithms make it again from their options."""
+    architecture = kwargs.get("architecture") if isinstance(kwargs, dict) else None
+    return isinstance(architecture, Record) and architecture.path.startswith("sb3_ext.")
+
+
+def _without_architecture(description: dict[str, Any], pickled: bytes, trust: bool) -> dict[str, Any]:
+    kwargs = pickles.loads(pickled, trust) if trust else description
+    others = {name: value for name, value in kwargs.items() if name != "architecture"}
+    return others if trust else pickles.rebuild(others)
 
 
 def _read_weights(saved: SavedModel, member: str, contents: bytes) -> None:
@@ -87,7 +103,7 @@ def _read_weights(saved: SavedModel, member: str, contents: bytes) -> None:
         tensors = read_tensors(contents)
     except InputError as error:
         raise pickles.error_in(member, error) from error
-    name = member.removesuffix(".pth")
+    name = member.rpartition(".")[0]
     if not isinstance(tensors, dict):
         raise InputError(f"{member}: not a state dict")
     if name in _VARIABLE_FILES:

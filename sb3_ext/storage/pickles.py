@@ -45,6 +45,7 @@ _PLAIN_OBJECTS = {
 }
 _CALLS: dict[str, Callable[..., Any]] = {
     "builtins.set": set,
+    "sb3_ext.rules.schedules.SavedSchedule": lambda spec, *_: dict(spec),
     "builtins.frozenset": frozenset,
     "_codecs.encode": lambda text, _: text.encode("latin1"),  # bytes, in protocol 2
     "numpy._core.numeric._frombuffer": array_from,
@@ -120,6 +121,8 @@ class _Rebuilder:
             return _CALLS[path](*self(record.args))
         if path in _ENUMS or path in _VALUES:
             return resolve_name(path)(*self(record.args))
+        if path == f"{_SB3}.utils.LinearSchedule" and record.args:  # as our own schedules reduce to it
+            return resolve_name(path)(*map(float, record.args))
         if path in _PLAIN_OBJECTS:
             return _with_state(resolve_name(path), self(record.state or {}))
         if path in SPACES:

@@ -10,6 +10,7 @@ import pytest
 
 import sb3_ext
 from sb3_ext.cli import main
+from sb3_ext.storage.imports import import_modules
 
 MODULE = """
 import gymnasium
@@ -93,6 +94,40 @@ def test_a_module_in_the_working_folder_is_imported_only_where_the_user_names_or
         forget_the_module()
         assert command(f"evaluate logs/dqn/mine-Sound-v0_1 {flags}") == status
         assert ("my_envs" in sys.modules) == (status == 0)
+
+
+@pytest.mark.parametrize("named_by", ["flag", "id", "script"])
+def test_a_missing_module_is_named_and_can_be_given_to_every_command(named_by, capsys):
+    flags, run = FLAGS, "logs/dqn/mine-Sound-v0_1"
+    if named_by != "flag":
+        flags = flags.replace("--gym-packages my_envs", "")
+    if named_by == "script":
+        import_modules(["my_envs"])
+    assert command(f"train {flags} --env {'my_envs:' * (named_by == 'id')}mine/Sound-v0") == 0
+    for line in (
+        f"evaluate {run} --episodes 1",
+        f"evaluate {run} --episodes 1 --env mine/Sound-v0",
+        f"enjoy {run} -n 1 --no-render",
+        f"train --algo dqn --env mine/Sound-v0 -conf mine.yml -i {run} --eval-freq 0",
+        f"resume {run} -n 24",
+    ):
+        forget_the_module()
+        assert command(line) == 2
+        said = capsys.readouterr().err
+        assert "--gym-packages my_envs" in said and "Did you mean" not in said and "my_envs" not in sys.modules
+        assert command(f"{line} --gym-packages my_envs") == 0
+    forget_the_module()
+    assert command(f"resume {run} -n 28 --trust") == 0
+
+
+@pytest.mark.parametrize(
+    ("env", "meant"),
+    [("MyEnv-v0", None), ("Maze-v0", None), ("cartpole", "CartPole-v"), ("Pendulum-v7", "Pendulum-v1")],
+)
+def test_only_a_like_name_is_suggested_for_an_unknown_env(env, meant, capsys):
+    assert command(f"train --env {env}") == 2
+    said = capsys.readouterr().err
+    assert f"Did you mean '{meant}" in said if meant else "Did you mean" not in said
 
 
 @pytest.mark.parametrize("path", ["my_envs.py", "./my_envs.py", "my_envs/"])

@@ -6,13 +6,13 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import save_to_zip_file
-from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
+from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.loading.loader import StoredAgent
 from sb3_ext.experiment.loading.notices import notice
 from sb3_ext.experiment.registry import keyword_parameters
-from sb3_ext.rules.schedules import Clocks, Constant, Linear, ProgressSchedule, parse_schedule
+from sb3_ext.rules.schedules import Clocks, Constant, ProgressSchedule, as_sb3_line, parse_schedule
 from sb3_ext.storage.atomic import atomic_write
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS
 
@@ -81,11 +81,10 @@ def _stock_schedule(name: str, value: Any, model: BaseAlgorithm) -> Any:
     spec = value.spec if isinstance(value, ProgressSchedule) else value
     if not isinstance(spec, str | dict):
         return spec
-    match schedule := parse_schedule(name, spec):
-        case Constant():
-            return schedule.value
-        case Linear(duration=None, delay=0, floor=None) if type(schedule) is Linear:
-            return LinearSchedule(schedule.start, schedule.end, schedule.fraction or 1.0)
+    if isinstance(schedule := parse_schedule(name, spec), Constant):
+        return schedule.value
+    if line := as_sb3_line(schedule):
+        return line
     progress = min(1 - model._current_progress_remaining, 1.0)
     last = float(schedule(Clocks(model.num_timesteps, model._n_updates, model._episode_num, progress)))
     notice(f"stock Stable-Baselines3 has no such schedule, so {name} is its last value, {last:g}")

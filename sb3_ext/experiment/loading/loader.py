@@ -136,7 +136,9 @@ def _surroundings(files: AgentFiles, run: StoredRun, saved: SavedModel, trust: b
         raise error_in(f"{files.settings}/config.yml", error) from error
     space = saved.attributes["observation_space"]
     frames = space.shape[0] if not run.config and is_atari_screen(space) else recipe.frame_stack or 1
-    return Surroundings(saved.name, run, space, _normalizer(files, recipe, saved, trust), frames, trust)
+    normalizer = _normalizer(files, recipe, saved, trust)
+    of_wrapper = read_normalizer(files, trust) if normalizer is None and run.config.get("vec_env_wrapper") else None
+    return Surroundings(saved.name, run, space, normalizer, frames, trust, of_wrapper)
 
 
 def _normalizer(files: AgentFiles, recipe: EnvRecipe, saved: SavedModel, trust: bool) -> VecNormalize | None:
@@ -145,9 +147,14 @@ def _normalizer(files: AgentFiles, recipe: EnvRecipe, saved: SavedModel, trust: 
         return read_normalizer(files, trust)
     if recipe.normalize and recipe.normalize.norm_obs:
         raise InputError(f"{files.settings}: the run normalises its observations, but vecnormalize.pkl is missing")
-    if not has_config and "gae_lambda" in saved.attributes and saved.attributes.get("_last_original_obs") is not None:
+    if not has_config and was_normalized(saved):
         notice(f"{saved.name} was trained under VecNormalize, and no vecnormalize.pkl lies beside it")
     return None
+
+
+def was_normalized(saved: SavedModel) -> bool:
+    """Whether the model shows that it was trained under `VecNormalize`. Only an on-policy one can."""
+    return "gae_lambda" in saved.attributes and saved.attributes.get("_last_original_obs") is not None
 
 
 def _without_hindsight(saved: SavedModel) -> dict[str, Any]:

@@ -3,11 +3,15 @@
 import io
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import save_to_zip_file
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -54,6 +58,9 @@ def restore_model(
     if env is not None:
         env = algorithm._wrap_env(env, verbose=0)
         attributes |= spaces_for(saved, env)
+        algorithm = warming_up_with_policy(algorithm)
+        if attributes.get("exploration_initial_eps") == 1 and "exploration_final_eps" in attributes:
+            attributes["exploration_initial_eps"] = (attributes | options)["exploration_final_eps"]
     # SB3's own `load` does the rest, from an archive that holds none of the stored bytes.
     clean = io.BytesIO()
     save_to_zip_file(clean, dict.fromkeys(attributes), saved.parameters, saved.variables)
@@ -63,9 +70,29 @@ def restore_model(
     return model
 
 
+@cache
+def warming_up_with_policy(algorithm: type[BaseAlgorithm]) -> type[BaseAlgorithm]:
+    """SB3 fills the replay buffer at random until `learning_starts`, which wastes a trained policy.
+
+    Our algorithms have an attribute for this, which `adopt_weights` sets. Any other needs a subclass.
+    """
+    if not issubclass(algorithm, OffPolicyAlgorithm) or issubclass(algorithm, Extension):
+        return algorithm
+    return type(algorithm.__name__, (_PolicyWarmUp, algorithm), {"__doc__": algorithm.__doc__, "__module__": __name__})
+
+
+class _PolicyWarmUp(OffPolicyAlgorithm):
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return super()._sample_action(0, action_noise, n_envs)
+
+
 def adopt_weights(model: Any) -> None:
-    """ARS trains a vector of its own, which setting the policy's parameters leaves behind."""
-    if hasattr(model, "n_delta"):
+    """Have a model train on from the weights that its policy has just been given."""
+    if isinstance(model, Extension) and isinstance(model, OffPolicyAlgorithm):
+        vars(model)["warm_up_with_policy"] = True
+    if hasattr(model, "n_delta"):  # ARS trains a vector of its own
         model.weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
 
 

@@ -23,11 +23,13 @@ class StoredRun:
     env_id: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     gym_packages: list[str] = field(default_factory=list)
+    conf_file: str | None = None
+    env_module: str | None = None  # that of the env's class, where it is the user's own
 
 
 def read_run(files: AgentFiles) -> StoredRun:
-    if (files.model.parent / RECORD).is_file() and files.settings:
-        RunFolder.open(files.model.parent)  # refuses a newer format
+    is_ours = (files.model.parent / RECORD).is_file() and files.settings
+    record = RunFolder.open(files.model.parent).read_record() if is_ours else {}  # which refuses a newer format
     config, args, hub_env_kwargs = (_read(files.settings, f"{name}.yml") for name in ("config", "args", "env_kwargs"))
     for key, kind in {"algo": str, "env": str, "env_kwargs": dict, "gym_packages": list | tuple}.items():
         if not isinstance(args.get(key), kind | None):
@@ -35,7 +37,13 @@ def read_run(files: AgentFiles) -> StoredRun:
     if (env_kwargs := _env_kwargs(files, config, args) or hub_env_kwargs) and isinstance(env_kwargs, dict):
         config["env_kwargs"] = {key: value for key, value in env_kwargs.items() if key != "render_mode"}
     packages = [str(package) for package in args.get("gym_packages") or ()]
-    return StoredRun(args.get("algo"), _env_id(files, args.get("env")), config, packages)
+    return StoredRun(args.get("algo"), _env_id(files, args.get("env")), config, packages, *own_sources(args, record))
+
+
+def own_sources(args: dict[str, Any], record: dict[str, Any]) -> tuple[str | None, str | None]:
+    """The `conf_file` and the `env_module` of a run, from its args.yml and run.json."""
+    conf_file, module = args.get("conf_file"), record.get("env_module")
+    return str(conf_file) if conf_file else None, str(module) if module else None
 
 
 def _read(folder: Path | None, name: str) -> dict[str, Any]:

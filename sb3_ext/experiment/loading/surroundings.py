@@ -6,22 +6,28 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, VecTransposeImage
+from stable_baselines3.common.vec_env import (
+    VecEnv,
+    VecFrameStack,
+    VecNormalize,
+    VecTransposeImage,
+    unwrap_vec_normalize,
+)
 
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.config import EnvRecipe
 from sb3_ext.experiment.config.atari import frame_skip_fix
+from sb3_ext.experiment.config.recipe import ENV_KEYS
 from sb3_ext.experiment.env_ids import UnknownEnvError, bare_id, find_env, is_atari
-from sb3_ext.experiment.environments import build_env
+from sb3_ext.experiment.environments import build_env, normalized
 from sb3_ext.experiment.loading.goals import VecJoinGoal, joins_goal
 from sb3_ext.experiment.loading.matching import check_observations
 from sb3_ext.experiment.loading.notices import notice
+from sb3_ext.experiment.loading.own_code import register_env, with_python_objects
 from sb3_ext.experiment.loading.stored_run import StoredRun
 from sb3_ext.experiment.loading.successors import AS_BEFORE, successor_of
 from sb3_ext.experiment.loading.trust import restricted_imports, vet_run
-from sb3_ext.storage.imports import import_modules
 
 _ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
 
@@ -34,20 +40,26 @@ class Surroundings:
     normalizer: VecNormalize | None
     frame_stack: int
     trust: bool
+    wrapper_statistics: VecNormalize | None = None  # for a `VecNormalize` among the run's `vec_env_wrapper`s
 
     def recipe(self, env_id: str | None = None) -> EnvRecipe:
         """For an env that gives raw observations. `env_id` is the user's own choice, in place of the stored one."""
         config = {key: value for key, value in self.run.config.items() if key not in ("normalize", "frame_stack")}
         vet_run(config, "", None, self.trust)
+        config |= with_python_objects({key: config[key] for key in config if key in ENV_KEYS}, self.run, self.trust)
         if env_id is None and self.run.env_id is None:
             raise InputError(f"{self.name} does not say which env it was trained on; name one with --env")
         if "tasks" in config and env_id not in (None, self.run.env_id):
             raise InputError(f"{self.name} plays its own tasks, not {env_id}")
         if "tasks" in config:
-            return EnvRecipe.from_entry(str(self.run.env_id), config)
+            recipe = EnvRecipe.from_entry(str(self.run.env_id), config)
+            for task_env in recipe.env_ids:
+                register_env(task_env, self.run, self.trust)
+            return recipe
         if env_id is not None and ":" in env_id:
             find_env(env_id)
-        named = bare_id(env_id) if env_id else self._stored_id()
+        named = bare_id(env_id or str(self.run.env_id))
+        register_env(named, self.run, self.trust)
         env_id = _current_id(named)
         recipe = EnvRecipe.from_entry(env_id, config or self._usual_config(env_id))
         if env_id != named:
@@ -58,6 +70,8 @@ class Surroundings:
     def raw_env(self, recipe: EnvRecipe, **settings: Any) -> VecEnv:
         with restricted_imports(self.trust):
             env = build_env(recipe, **settings)
+        if self.wrapper_statistics is not None and unwrap_vec_normalize(env) is not None:
+            normalized(env, recipe, deepcopy(self.wrapper_statistics), settings.get("training", False))
         return env.venv if isinstance(env, VecTransposeImage) else env
 
     def for_model(self, env: VecEnv, training: bool) -> VecEnv:
@@ -76,16 +90,6 @@ class Surroundings:
         if self.frame_stack > 1:
             env = VecFrameStack(env, self.frame_stack)
         return VecJoinGoal(env) if is_old_her else env
-
-    def _stored_id(self) -> str:
-        """The modules that the run names are imported only if the env is not registered without them."""
-        env_id = str(self.run.env_id)
-        with suppress(UnknownEnvError):
-            find_env(bare_id(env_id))
-        if bare_id(env_id) not in gymnasium.registry and successor_of(bare_id(env_id)) is None:
-            vet_run({}, env_id, self.run.gym_packages, self.trust)
-            import_modules(filter(None, [*self.run.gym_packages, env_id.rpartition(":")[0]]))
-        return bare_id(env_id)
 
     def _usual_config(self, env_id: str) -> Mapping[str, Any]:
         if is_atari(find_env(env_id)) and is_atari_screen(self.model_space):

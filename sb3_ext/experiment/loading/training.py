@@ -1,5 +1,6 @@
 """What a new run takes from an old one (`train -i`): the network, the statistics and the replay buffer."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from sb3_ext.errors import InputError
 from sb3_ext.experiment.loading.from_checkpoint import advance_normalizer
 from sb3_ext.experiment.loading.inference import infer_algorithm
 from sb3_ext.experiment.loading.layout import AgentFiles, locate
-from sb3_ext.experiment.loading.models import adopt_weights, explained, open_model, spaces_for
+from sb3_ext.experiment.loading.models import adopt_weights, explained, open_model, spaces_for, warming_up_with_policy
 from sb3_ext.experiment.loading.notices import notice
 from sb3_ext.experiment.loading.trust import restricted_imports
 from sb3_ext.experiment.registry import algorithm_name, keyword_parameters
@@ -23,17 +24,18 @@ from sb3_ext.storage.pickles import read_pickle
 _NORMALIZER_STATE = {"observation_space", "norm_obs", "norm_reward", "ret_rms", "clip_obs", "epsilon"}
 # Algorithms that can take over each other's networks.
 _FAMILIES = ({"a2c", "ppo", "trpo"}, {"ddpg", "td3"}, {"dqn", "rainbow", "bootstrapped_dqn", "sarsa"})
-_NETWORK_OPTIONS = (
-    "use_sde",
-    "dueling",
-    "noisy",
-    "distribution",
-    "n_heads",
-    "shared_trunk",
-    "prior_scale",
-    "layout",
-    "batch_norm_actor",
-)
+# The options that shape a network, each with its value in a model that lacks it.
+PLAIN_NETWORK: dict[str, Any] = {
+    "use_sde": False,
+    "dueling": False,
+    "noisy": False,
+    "distribution": "scalar",
+    "n_heads": 1,
+    "shared_trunk": True,
+    "prior_scale": 0.0,
+    "layout": "separate",
+    "batch_norm_actor": False,
+}
 
 
 def load_for_training(
@@ -41,45 +43,58 @@ def load_for_training(
 ) -> BaseAlgorithm:
     """A new model, made from `options`, with the saved policy and its weights."""
     saved = open_model(locate(source), {}, trust, given=dict.fromkeys(SCHEDULED_KEYS))
-    inherited = _inherited_options(saved, algorithm)
-    if "distribution" in inherited.keys() - options.keys():
-        with restricted_imports(trust):  # the stored choice may be an import path, and only the user's own are free
-            build_choice("distribution", inherited["distribution"], DISTRIBUTIONS, ValueDistribution)
-    options = inherited | options
+    options = network_options(saved, algorithm, trust, options) | options
     options.pop("policy", None)
     kwargs = saved.attributes["policy_kwargs"]
     if other := [key for key, value in (options.get("policy_kwargs") or {}).items() if kwargs.get(key) != value]:
         notice(f"the network stays that of {saved.name}, so policy_kwargs {', '.join(other)} are not used")
+    if algorithm_name(algorithm) == "ddpg":  # whose default is not that of its policy
+        kwargs.setdefault("n_critics", 2)
     env = algorithm._wrap_env(env, verbose=0)
     matched = spaces_for(saved, env)
     with explained(saved.name):
         options |= {"policy_kwargs": kwargs, "_init_setup_model": False}
-        model = algorithm(saved.attributes["policy_class"], env, **options)
+        model = warming_up_with_policy(algorithm)(saved.attributes["policy_class"], env, **options)
         vars(model).update(matched)
         model._setup_model()
         _take_weights(model, saved)
     return model
 
 
-def _inherited_options(saved: SavedModel, algorithm: type[BaseAlgorithm]) -> dict[str, Any]:
-    """Those that shape the network, where the algorithm is the one that saved it."""
-    wanted = algorithm_name(algorithm)
-    if wanted is None:
+def network_options(
+    saved: SavedModel, algorithm: type[BaseAlgorithm], trust: bool, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments with which `algorithm` builds the saved network. What the user has `given` too needs no trust."""
+    if (wanted := algorithm_name(algorithm)) is None:
         return {}
     found = infer_algorithm(saved)
     if found != wanted and not any({found, wanted} <= family for family in _FAMILIES):
         raise InputError(f"{saved.name} is a {found} model, which {wanted} cannot train")
-    names = keyword_parameters(algorithm).keys() & saved.attributes.keys() if found == wanted else ()
-    return {name: saved.attributes[name] for name in _NETWORK_OPTIONS if name in names}
+    names = keyword_parameters(algorithm)
+    options = {name: saved.attributes.get(name, plain) for name, plain in PLAIN_NETWORK.items() if name in names}
+    if options.get("distribution") not in (None, given.get("distribution")):
+        with restricted_imports(trust):  # the stored choice may be an import path
+            build_choice("distribution", options["distribution"], DISTRIBUTIONS, ValueDistribution)
+    return options
 
 
 def _take_weights(model: BaseAlgorithm, saved: SavedModel) -> None:
-    own = model.get_parameters()
-    own.pop("target_networks", None)  # a target rule starts anew, like the other counters
-    model.set_parameters({name: saved.parameters.get(name, fresh) for name, fresh in own.items()})
+    parameters: dict[str, Any] = model.get_parameters()
+    for name, fresh in parameters.items():
+        stored = saved.parameters.get(name, fresh)
+        if name == "target_networks":  # target rules start anew, like the other counters; the average is what acts
+            parameters[name] = {"evaluation_network": saved.parameters.get(name, {}).get("evaluation_network")}
+        elif "param_groups" not in fresh or _same_optimizer(stored, fresh):
+            parameters[name] = stored
+    model.set_parameters(parameters)
     if "log_ent_coef" in saved.variables and (learned := getattr(model, "log_ent_coef", None)) is not None:
         learned.data.copy_(saved.variables["log_ent_coef"].data)
     adopt_weights(model)
+
+
+def _same_optimizer(stored: dict[str, Any], fresh: dict[str, Any]) -> bool:
+    """A2C, for one, takes RMSprop in place of the Adam that trained a PPO agent."""
+    return ("betas" in stored["param_groups"][0]) == ("betas" in fresh["param_groups"][0])
 
 
 def read_normalizer(files: AgentFiles, trust: bool) -> VecNormalize | None:

@@ -1,8 +1,9 @@
 """What a stored run may ask for without the user's trust: known classes, and envs that are registered anyway."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -19,13 +20,20 @@ _MODULE_AND_ID = re.compile(r"[\w.]+:[A-Za-z_]")
 _WRAPPER_KEYS = ("env_wrapper", "vec_env_wrapper", "monitor_kwargs")
 
 
-def restricted_imports(trust: bool) -> AbstractContextManager[None]:
-    """In this block `import_object` gives only what is known, unless the user trusts the file."""
-    return nullcontext() if trust else imports_through(_known_object)
+def is_env_package(module: str) -> bool:
+    return module in _ENV_PACKAGES
 
 
-def _known_object(path: str) -> Any:
-    if path in _ENV_PACKAGES:
+def restricted_imports(trust: bool, named: Collection[str] = ()) -> AbstractContextManager[None]:
+    """In this block `import_object` gives only what is known, and the modules that the user has `named` and imported.
+
+    With `trust` it gives anything.
+    """
+    return nullcontext() if trust else imports_through(partial(_known_object, named))
+
+
+def _known_object(named: Collection[str], path: str) -> Any:
+    if path in _ENV_PACKAGES or path in named:
         return resolve_name(path)
     try:
         return wrapper_class(path)
@@ -33,16 +41,19 @@ def _known_object(path: str) -> Any:
         return model_class(path)
 
 
-def vet_run(entry: Mapping[str, Any], env_id: str, gym_packages: Iterable[str] | None, trust: bool) -> None:
+def vet_run(
+    entry: Mapping[str, Any], env_id: str, gym_packages: Iterable[str] | None, trust: bool, named: Collection[str] = ()
+) -> None:
     """Refuse what `restricted_imports` cannot see: the imports of gymnasium itself, and the arguments of wrappers."""
     if trust:
         return
+    allowed = {*_ENV_PACKAGES, *named}
     for package in gym_packages or ():
-        if package not in _ENV_PACKAGES:
+        if package not in allowed:
             raise UntrustedError(f"the run imports the package {package!r}")
     # Some envs wrap another, whose id is one of their arguments.
     for text in [env_id, *_texts(entry.get("tasks")), *filter(_MODULE_AND_ID.match, _texts(entry.get("env_kwargs")))]:
-        if ":" in text and text.rpartition(":")[0] not in _ENV_PACKAGES:
+        if ":" in text and text.rpartition(":")[0] not in allowed:
             raise UntrustedError(f"the env id {text!r} names a module to import")
     wrappers = parse_expression_keys({key: entry.get(key) for key in _WRAPPER_KEYS})
     for key in _WRAPPER_KEYS:

@@ -63,6 +63,8 @@ def read_run(path: Path, notes: list[str]) -> ReportedRun:
     named = list(map(str, config["tasks"])) if isinstance(config.get("tasks"), list | tuple | dict) else []
     settings = flat_settings(config | {"n_timesteps": record["n_timesteps"]}, flags)
     algo, env, status, budget = record["algo"], bare_id(record["env"]), record["status"], record["n_timesteps"]
+    if flags.get("trained_agent"):  # its steps are not all that trained it
+        algo = f"{algo} (fine-tuned)".replace(") (", ", ")
     conf_file = str(flags.get("conf_file") or "")
     run = ReportedRun(path, algo, env, record.get("seed"), status, budget, settings, named or [env], conf_file)
 
