@@ -21,7 +21,6 @@ from sb3_ext.experiment.config.constructor import constructor_arguments
 from sb3_ext.experiment.environments import build_env
 from sb3_ext.experiment.loading import training as saved
 from sb3_ext.experiment.loading.layout import locate
-from sb3_ext.experiment.loading.own_code import refuse_missing_objects
 from sb3_ext.experiment.registry import algorithm_name, keyword_parameters
 from sb3_ext.experiment.worker_envs import build_worker_env, worker_env_maker
 from sb3_ext.parallel.modes import parse_mode, steps_envs_apart
@@ -43,7 +42,6 @@ def uses_async_workers(config: RunConfig) -> bool:
 
 def training_env(config: RunConfig, n_envs: int | None = None) -> VecEnv:
     settings = config.settings
-    refuse_missing_objects(config.hyperparams)
     normalizer = _agents_normalizer(config)
     if steps_envs_apart(parse_mode(config.options.get("asynchronous"))):
         if n_envs is None:

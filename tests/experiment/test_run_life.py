@@ -223,7 +223,7 @@ def test_a_python_configs_objects_come_from_it_again(tmp_path, monkeypatch, caps
     assert (observation[0, 0], reward[0], env.get_attr("length")) == (2, 1.5, [2])
 
     assert main(f"{train} -conf {run}/toy-Walk-v0/config.yml".split()) == 2
-    assert "<python object>" in capsys.readouterr().err
+    assert "stands for an object of a Python config" in capsys.readouterr().err
     Path("settings.py").write_text(f"hyperparams = {{'{WALK}': {{'n_timesteps': 8}}}}")
     assert main(f"evaluate {run} --trust".split()) == 2
     assert "does not hold the Python object" in capsys.readouterr().err

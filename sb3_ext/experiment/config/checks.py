@@ -1,14 +1,15 @@
 """What a schema cannot tell: that envs and classes exist, and that the algorithm accepts its options together."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sb3_ext.errors import InputError, OptionError
 from sb3_ext.experiment.config.atari import ale_preprocessing
 from sb3_ext.experiment.config.constructor import constructor_arguments
+from sb3_ext.experiment.config.documents import PYTHON_OBJECT
 from sb3_ext.experiment.config.kinds import unknown_key
 from sb3_ext.experiment.config.names import import_class, resolve_names
 from sb3_ext.experiment.config.recipe import Call
@@ -29,6 +30,16 @@ def blamed_on(key: str, *kinds: type[Exception]) -> Iterator[None]:
         raise
     except blamed as error:
         raise OptionError(key, str(error) or type(error).__name__) from error
+
+
+def refuse_missing_objects(entry: Mapping[str, Any]) -> None:
+    """A run's config.yml and a study's best.yml have only a marker where their Python config had an object."""
+    for key in (key for key, value in entry.items() if PYTHON_OBJECT in str(value)):
+        raise OptionError(
+            key,
+            f"{PYTHON_OBJECT} stands for an object of a Python config, which YAML cannot hold. "
+            "Give that config with -conf, and for a study's trial add --trial-id.",
+        )
 
 
 def check_tasks(config: "RunConfig") -> None:

@@ -13,7 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.errors import InputError, OptionError
 from sb3_ext.experiment.config.atari import frame_skip_fix
-from sb3_ext.experiment.config.checks import CHECKS
+from sb3_ext.experiment.config.checks import CHECKS, refuse_missing_objects
 from sb3_ext.experiment.config.documents import Document
 from sb3_ext.experiment.config.hyperparameters import Training, constructor_options
 from sb3_ext.experiment.config.kinds import validate_flags, validate_model
@@ -107,6 +107,7 @@ class RunConfig:
 
     def normalized(self) -> "RunConfig":
         """This config with its values in the types that the schema gives them."""
+        refuse_missing_objects(self.hyperparams)
         options, counts = self.options, {key: getattr(self.training, key) for key in ("n_timesteps", "n_envs")}
         exact = {key: (options | counts).get(key, value) for key, value in self.hyperparams.items()}
         if algorithm_name(self.algorithm) == "multihead_dqn" and not exact.get("tasks"):

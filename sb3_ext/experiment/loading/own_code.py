@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from sb3_ext.errors import InputError, OptionError
+from sb3_ext.errors import InputError
 from sb3_ext.experiment.config.documents import PYTHON_OBJECT
 from sb3_ext.experiment.config.sources import choose_entry, read_entries
 from sb3_ext.experiment.env_ids import UnknownEnvError, bare_id, find_env
@@ -71,16 +71,6 @@ def with_python_objects(entry: Mapping[str, Any], run: StoredRun, trust: bool) -
     document = read_entries(run.conf_file)
     live = document.data[choose_entry(document, str(run.env_id))]
     return {key: _filled(value, live.get(key), f"{run.conf_file}: {key}") for key, value in entry.items()}
-
-
-def refuse_missing_objects(entry: Mapping[str, Any]) -> None:
-    """A run's config.yml and a study's best.yml have only a marker where their Python config had an object."""
-    for key in (key for key, value in entry.items() if PYTHON_OBJECT in str(value)):
-        raise OptionError(
-            key,
-            f"{PYTHON_OBJECT} stands for an object of a Python config, which YAML cannot hold. "
-            "Give that config with -conf, and for a study's trial add --trial-id.",
-        )
 
 
 def _filled(stored: Any, live: Any, place: str) -> Any:
