@@ -37,11 +37,18 @@ def play(agent):
 
 
 def train_on_from_model(name):
-    """`train -i`: a new run takes over a stored model, its statistics and its `replay_buffer.pkl`."""
+    """`train -i`: a new run takes over a stored model, its statistics and its `replay_buffer.pkl`.
+
+    It is told to warm up at random and to restart its averaged network, as 0.1.0 did unasked.
+    """
     agent = sb3_ext.load(Path("runs", name))
     entry = next(Path("runs", name).glob("*/config.yml"))
     settings = QUIET | {"seed": 1, "eval_freq": -1, "trained_agent": str(final_model(name))}
-    run = sb3_ext.Run(sb3_ext.load_config(agent.algo, agent.env_id, str(entry), {"n_timesteps": 48}, **settings))
+    overrides = {"n_timesteps": 48} | ({"exploration_initial_eps": 1.0} if name == "multihead" else {})
+    run = sb3_ext.Run(sb3_ext.load_config(agent.algo, agent.env_id, str(entry), overrides, **settings))
+    if name in OFF_POLICY_RUNS:
+        run.model.warm_up_with_policy = False
+        run.model.set_parameters(run.model.get_parameters() | {"target_networks": {}})
     run.train()
     return training_state(run.model)
 
