@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -57,11 +58,13 @@ def _csv_rows(path: str | Path, text: str, columns: Sequence[str]) -> Iterator[R
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     for delimiter in ",;\t|":
         rows = _cells(text, delimiter)
-        lowered = ([cell.lower() for cell in cells] for _, cells in rows)
+        lowered = ([cell.lower() for cell in cells] for _, cells, _ in rows)
         header = next((names for names in lowered if set(columns) <= set(names)), None)
         if header is None:
             continue
-        for line, cells in rows:
+        for line, cells, source in rows:
+            if not _closes_its_quotes(source, delimiter):
+                raise InputError(f'{path}:{line}: a quote (") opens a cell and is not closed. Close it or remove it.')
             if any(cells[len(header) :]):
                 raise InputError(f"{path}:{line}: more cells than the header has; quote any cell with {delimiter!r}")
             if any(cells) and [cell.lower() for cell in cells] != header:
@@ -70,9 +73,23 @@ def _csv_rows(path: str | Path, text: str, columns: Sequence[str]) -> Iterator[R
     raise InputError(f"{path}: expected JSON Lines, or CSV whose header names {', '.join(map(repr, columns))}")
 
 
-def _cells(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _cells(text: str, delimiter: str) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Each row's line number, its cells, and the lines that it was read from."""
+    lines = [*io.StringIO(text), "\n"]  # so that a quote left open on the last line runs on too
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     first_line = 1
     for cells in reader:
-        yield first_line, [cell.lstrip("\ufeff").strip() for cell in cells]
+        yield first_line, [cell.lstrip("\ufeff").strip() for cell in cells], lines[first_line - 1 : reader.line_num]
         first_line = reader.line_num + 1
+
+
+def _closes_its_quotes(lines: list[str], delimiter: str) -> bool:
+    """A row that runs over several lines must be strict CSV, or a stray quote has swallowed the rows after it."""
+    if len(lines) == 1:
+        return True
+    unpadded = (re.sub('" +', '"', line) for line in lines)
+    try:
+        list(csv.reader(unpadded, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return False
+    return True
