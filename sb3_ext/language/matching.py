@@ -1,8 +1,9 @@
 """Which event a clause means: by the events' own words and everyday synonyms, else by a sentence model."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
+from enum import IntEnum
 from functools import lru_cache
 
 import numpy as np
@@ -11,37 +12,66 @@ from sb3_ext.errors import InputError
 from sb3_ext.language import vocabulary
 from sb3_ext.language.phrases import Phrase, Thing, analyse, noun_phrase, tokens
 from sb3_ext.language.sentence_model import embed_sentences
-from sb3_ext.language.vocabulary import AT, CONTACT, LOOSE_SENSES, SURE_SENSES, attribute_family, stem
+from sb3_ext.language.vocabulary import (
+    DETERMINERS,
+    LOOSE_SENSES,
+    NAME_GROUPS,
+    PLAIN_RELATIONS,
+    SURE_SENSES,
+    attribute_family,
+    means,
+    name_stem,
+    stem,
+)
 
-# How well two verbs agree.
-SAME, SYNONYM, LOOSE, UNKNOWN, DIFFERENT = 4, 3, 2, 1, 0
-
-_ARTICLES = ("a", "an", "the")
-MIN_NOUN_COSINE = 0.6
-MIN_CLAUSE_COSINE = 0.6
+MIN_NAME_COSINE = 0.62
+MIN_ACTION_COSINE = 0.7
 MIN_LEAD = 0.04
 
+Words = Sequence[str]
 
-class NoEvent(Exception):
-    """A clause means none of the events, or several. The message says which."""
+
+class Agreement(IntEnum):
+    """How well two verbs agree."""
+
+    DIFFERENT = 0
+    UNKNOWN = 1
+    LOOSE = 2
+    SYNONYM = 3
+    SAME = 4
 
 
 @dataclass(frozen=True)
 class Event:
+    """A description and its analysis."""
+
     description: str
     words: tuple[str, ...]
     phrase: Phrase
 
+    @property
+    def kind(self) -> tuple[tuple[str, ...], ...]:
+        """What is left without the attributes: "opened the red door" and "opened the blue door" are of one kind."""
+        return self.phrase.verb, *(thing.nouns for thing in self.phrase.things)
 
-@dataclass(frozen=True)
+    @property
+    def is_mishap(self) -> bool:
+        return self.phrase.passive or means(self.phrase.verb, "touch", "die", "take damage", "damage", "burn")
+
+
+@dataclass
 class Fit:
     """How a clause lines up with an event that it does not contradict."""
 
     event: Event
-    verb: int
-    unknown: tuple[tuple[str, str], ...]  # pairs of names, the clause's and the event's, that may be of one thing
-    unsaid: int  # the event's words that the clause leaves out
-    asides: int  # the clause's words that the event leaves out
+    verb: Agreement
+    open_names: list[tuple[str, str]] = field(default_factory=list)  # the clause's and the event's: are they one?
+    unsaid: int = 0  # how many of the event's words the clause leaves out
+    asides: int = 0  # how many of the clause's words the event leaves out
+
+    @property
+    def is_settled(self) -> bool:
+        return self.verb >= Agreement.LOOSE and not self.open_names
 
     @property
     def rank(self) -> tuple[int, int, int]:
@@ -49,206 +79,222 @@ class Fit:
 
 
 class EventIndex:
-    """A set of descriptions, analysed once."""
+    """A set of descriptions, analysed once. A search gives the events that fit best: none, one, or several that tie."""
 
     def __init__(self, descriptions: Sequence[str]) -> None:
-        self.events = []
-        self._by_words: dict[tuple[str, ...], list[Event]] = {}
-        self._by_stem: dict[str, set[int]] = {}
-        for number, description in enumerate(dict.fromkeys(descriptions)):
-            words = tuple(word for word in tokens(description) if word[0].isalnum() or word in "&+<>=")
-            event = Event(description, words, analyse(words))
-            self.events.append(event)
-            self._by_words.setdefault(_key(words), []).append(event)
-            for word in event.phrase.stems:
-                self._by_stem.setdefault(word, set()).add(number)
+        self.events = [_event(description) for description in dict.fromkeys(descriptions)]
+        self._by_key: dict[tuple[str, ...], list[Event]] = {}
+        self._attributes: dict[str, set[str]] = {}  # of each noun
+        for event in self.events:
+            self._by_key.setdefault(_key(event.words), []).append(event)
+            for thing in event.phrase.things:
+                for noun in thing.nouns:
+                    self._attributes.setdefault(noun, set()).update(thing.attributes)
         self._verbs = {event.phrase.verb[0] for event in self.events if event.phrase.verb}
-        self._nouns = {noun for event in self.events for thing in event.phrase.things for noun in thing.nouns}
-        self._text = "".join(f"^ {' '.join(key)} $" for key in self._by_words)
-        self._stems = {word for key in self._by_words for word in key}
+        self._names = {word for event in self.events for word in event.phrase.stems}
+        self._name_groups = {group for noun in self._attributes for group in NAME_GROUPS.get((noun,), ())}
+        self._stems = {word for key in self._by_key for word in key}
+        self._text = "".join(f" ^ {' '.join(key)} $ " for key in self._by_key)
 
     def is_verb(self, word: str) -> bool:
+        """Whether `word` can be a verb."""
         return stem(word) in self._verbs or stem(word) in vocabulary.VERB_STEMS
 
     def is_noun(self, word: str) -> bool:
-        return vocabulary.SAME_WORD.get(stem(word), stem(word)) in self._nouns
+        """Whether `word` names a thing of the events."""
+        noun = name_stem(word)
+        return noun in self._attributes or not self._name_groups.isdisjoint(NAME_GROUPS.get((noun,), ()))
 
-    def quotes(self, words: Sequence[str], start: int, stop: int) -> bool:
+    def quotes(self, words: Words, start: int, stop: int) -> bool:
         """Whether `words[start:stop]` are part of a description here, as "and" is of "mixed flour and water"."""
         inner = _key(words[start:stop])
         if not inner or not self._stems.issuperset(inner):
             return False
-        before, after = _key(words[:start])[-1:], _key(words[stop:])[:1]
-        around = [(*before, *inner, *after)] if before and after else []
-        around += [("^", *inner, *after)] * bool(after) + [(*before, *inner, "$")] * bool(before) + [("^", *inner, "$")]
-        return any(f" {' '.join(phrase)} " in f" {self._text} ".replace("$^", "$ ^") for phrase in around)
+        before = _key(words[max(start - 2, 0) : start + 1])[-2:-1]
+        after = _key(words[stop : stop + 2])[:1]
+        return any(
+            f" {' '.join([*left, *inner, *right])} " in self._text
+            for left in (before, "^")
+            for right in (after, "$")
+            if left and right
+        )
 
-    def exactly(self, words: Sequence[str]) -> Event | None:
-        """The event whose description is `words`, but for tense, number and articles."""
-        found = self._by_words.get(_key(words), [])
-        if len(found) > 1:
-            found = [event for event in found if event.words[1:] == tuple(words[1:])] or found
-        return _only(found)
+    def exactly(self, words: Words) -> list[Event]:
+        """The events whose description is `words`, but for tense, number and articles."""
+        found = self._by_key.get(_key(words), [])
+        return [event for event in found if event.words[1:] == tuple(words[1:])] or found
 
-    def by_own_words(self, words: Sequence[str], *, forbidden: bool) -> Event | None:
-        """The event that `words` mean, if that can be told with no model."""
-        if event := self.exactly(words):
-            return event
-        fits = self._fits(words, forbidden, self._sharing_a_word(words))
-        return _best([fit for fit in fits if fit.verb >= LOOSE and not fit.unknown])
+    def by_own_words(self, words: Words, *, forbidden: bool) -> list[Event]:
+        """The events that `words` mean, where that can be told with no model."""
+        if found := self.exactly(words):
+            return found
+        clause = self._analyse(words)
+        # An event that the clause names in full, with a sure verb, is the best; trying those first is far quicker.
+        named = [event for event in self.events if event.phrase.stems == clause.stems]
+        fits = [fit for fit in self._fits(clause, named, forbidden) if fit.verb >= Agreement.SYNONYM]
+        return _best([fit for fit in fits or self._fits(clause, self.events, forbidden) if fit.is_settled])
 
-    def by_model(self, words: Sequence[str], model: str, *, forbidden: bool) -> Event | None:
-        """The event that `words` paraphrase. The model only judges the words that are not the event's own."""
-        fits = self._fits(words, forbidden, self.events)
-        # A clause in which nothing is recognised rests on the model alone, so it needs a higher cosine.
-        if not fits:
-            return None
+    def by_model(self, words: Words, model: str, *, forbidden: bool) -> list[Event]:
+        """The events that `words` paraphrase. The model judges only the verbs and names that the vocabulary lacks."""
         clause = self._analyse(words)
         judge = _Judge(model)
-        fits = [fit for fit in fits if judge.same_things(fit)]
-        scored = sorted(
-            ((judge.cosine(" ".join(words), _present(fit.event)), i) for i, fit in enumerate(fits)), reverse=True
-        )
-        accepted = [(score, fits[i]) for score, i in scored[:8] if judge.same_action(clause, words, fits[i], score)]
-        if not accepted:
-            return None
-        top, first = accepted[0]
-        rivals = [fit for score, fit in accepted if top - score < MIN_LEAD or _siblings(fit.event, first.event)]
-        return _best(rivals)
+        scored = [(judge.score(clause, fit), fit) for fit in self._fits(clause, self.events, forbidden)]
+        top = max((score for score, _ in scored), default=0.0)
+        return _best([fit for score, fit in scored if score > max(top - MIN_LEAD, 0)])
 
-    def nearest(self, words: Sequence[str]) -> list[str]:
+    def nearest(self, words: Words) -> list[str]:
         """The three descriptions that are most like `words`, for messages."""
-        said, text = set(_key(words)), " ".join(words)
-        sharing = sorted(self.events, key=lambda event: (-len(said.intersection(_key(event.words))), len(event.words)))
+        clause, text = self._analyse(words), " ".join(words)[:200]
 
-        def likeness(event: Event) -> tuple[int, float]:
-            shared = said.intersection(_key(event.words)) - vocabulary.RELATIONS.keys()
-            return len(shared), SequenceMatcher(None, text[:200], event.description).ratio()
+        def overlap(event: Event) -> float:
+            shared = len(clause.stems & event.phrase.stems) + (clause.verb == event.phrase.verb) / 2
+            return shared - len(event.phrase.stems - clause.stems) / 8 if shared else -1.0
 
-        return [event.description for event in sorted(sharing[:40], key=likeness, reverse=True)[:3]]
+        close = sorted(self.events, key=overlap, reverse=True)[:40]
+        close.sort(key=lambda e: (overlap(e), SequenceMatcher(None, text, e.description).ratio()), reverse=True)
+        return [event.description for event in close[:3]]
 
-    def _analyse(self, words: Sequence[str]) -> Phrase:
+    def _analyse(self, words: Words) -> Phrase:
+        """The clause's phrase, without the words that do not change its meaning."""
+        clause = analyse(words, self._verbs)
         first = words[0]
-        is_attribute = attribute_family(vocabulary.SAME_WORD.get(stem(first), stem(first))) is not None
-        takes_object = len(words) > 1 and words[1] in vocabulary.DETERMINERS
-        phrase = analyse(words, self._verbs)
-        leads = phrase.verb_text.split()[:1] == [first]
-        names_thing = (self.is_noun(first) or is_attribute) and not (self.is_verb(first) and len(words) > 1)
-        if leads and not takes_object and names_thing and stem(first) not in self._verbs:
-            return noun_phrase(words)
-        if leads and len(words) > 2 and stem(first) == "use" and "to" in words[2:-1]:
-            return self._with_instrument(list(words))
-        return phrase
+        takes_object = len(words) > 1 and (words[1] in DETERMINERS or self.is_verb(first))
+        is_name = (self.is_noun(first) or vocabulary.is_attribute(first)) and stem(first) not in self._verbs
+        if clause.verb_text.split()[:1] == [first] and is_name and not takes_object:
+            clause = noun_phrase(words)
+        idle = (vocabulary.ADVERBS | vocabulary.ADJECTIVES) - self._names
+        portions = vocabulary.PORTIONS - self._names
+        things: list[Thing] = []
+        for thing in (thing.without(idle) for thing in clause.things):
+            if things and thing.relation == "of" and portions.issuperset(things[-1].stems):  # "a pinch of salt"
+                thing = replace(thing, relation=things.pop().relation)
+            elif things and thing.words and self._describes(thing.without(("side",)), things[-1]):
+                last = things.pop()  # "the ladder on the left"
+                thing = Thing(last.relation, (*thing.without(("side",)).words, *last.without(("made",)).words))
+            if len(thing.words) > 1 and thing.stems[-1] in portions:  # "the goal square"
+                thing = replace(thing, words=thing.words[:-1])
+            if thing.stems == ("green", "goal") and not self._attributes.get("goal"):  # as MiniGrid's missions say
+                thing = thing.without(("green",))
+            if thing.words:
+                things.append(thing)
+        return replace(clause, things=tuple(things))
 
-    def _with_instrument(self, words: list[str]) -> Phrase:
-        """Reads "use the key to open the door" as "open the door with the key"."""
-        to = words.index("to", 2)
-        return analyse([*words[to + 1 :], "with", *words[1:to]], self._verbs)
+    def _describes(self, thing: Thing, other: Thing) -> bool:
+        """Whether `thing` is nothing but attributes that the events give to `other`."""
+        known = any(self._attributes.get(noun, set()).issuperset(thing.stems) for noun in other.nouns)
+        return known and bool(thing.words) and thing.relation in ("at", "in", "of", "from")
 
-    def _sharing_a_word(self, words: Sequence[str]) -> list[Event]:
-        clause = self._analyse(words)
-        heads = [self._by_stem[word] for word in clause.stems if word in self._by_stem]
-        if not heads:
-            return self.events
-        numbers = set.union(*heads)
-        if len(numbers) > 64:  # a large set: keep the events that name nothing beyond the clause, if there are any
-            said = set(clause.stems)
-            numbers = {n for n in numbers if said.issuperset(self.events[n].phrase.stems)} or numbers
-        return [self.events[number] for number in sorted(numbers)]
-
-    def _fits(self, words: Sequence[str], forbidden: bool, events: Iterable[Event]) -> list[Fit]:
-        clause = self._analyse(words)
-        return [fit for event in events if (fit := self._fit(clause, event, forbidden))]
-
-    def _fit(self, clause: Phrase, event: Event, forbidden: bool) -> Fit | None:
-        """Lines up the clause's things with the event's. None if the two cannot mean the same."""
-        verb = _verb_fit(clause, event.phrase, forbidden)
-        if verb == DIFFERENT:
-            return None
-        theirs = list(event.phrase.things)
-        ours = _gather_attributes(clause.things, theirs)
-        unknown: list[tuple[str, str]] = []
-        unsaid = asides = shared = 0
-        left_over = []
-        positions = []
-        for thing in ours:
-            partner = _partner(thing, theirs)
-            if partner is None:
-                left_over.append(thing)
-                continue
-            contact = forbidden and CONTACT in SURE_SENSES.get(event.phrase.verb, ())
-            if not (contact or not clause.verb or _same_role(thing, partner, clause, event.phrase)):
-                return None
-            compared = self._compare(thing, partner)
-            if compared is None:
-                return None
-            positions.append((event.phrase.things.index(partner), thing.relation))
-            theirs.remove(partner)
-            unknown += compared
-            unsaid += len(set(partner.stems) - set(thing.stems))
-            shared += 1
-        order = [position for position, _ in positions]
-        if (
-            order != sorted(order)
-            and positions[0][1] is None
-            and event.phrase.things[order[0]].relation == AT
-            and all(t.relation is None or t.relation == AT for t in clause.things)
-            and _has_preposition(clause)
-        ):
-            return None
-        for thing in left_over:
-            is_object = thing is ours[0] and thing.relation not in ("with", "from") or (thing is ours[0] and not shared)
-            partner = next(
-                (t for t in theirs if _same_role(thing, t, clause, event.phrase) and (t.relation is None) <= is_object),
-                None,
-            )
-            known = any(noun in self._nouns for noun in thing.nouns)
-            if partner is not None and thing.relation != "with":
-                if known or not thing.nouns or self._compare_attributes(thing, partner) is False:
-                    return None
-                theirs.remove(partner)
-                unknown.append((_name(thing), _name(partner)))
-                unsaid += len(partner.attributes - thing.attributes)
-            elif is_object or not self._is_aside(thing, event, known):
-                return None
-            else:
-                asides += len(thing.stems)
-        if not ours and (not clause.verb or (theirs and verb < SYNONYM)):
-            return None
-        if ours and not shared and not unknown and event.phrase.things:
-            return None
-        if any(thing.relation not in (None, AT, "of", "with", "from", "by") for thing in theirs) and ours:
-            return None  # "put the ball" is not "put the ball next to the key"
-        return Fit(event, verb, tuple(unknown), unsaid + sum(len(thing.stems) for thing in theirs), asides)
-
-    def _compare_attributes(self, ours: Thing, theirs: Thing) -> bool:
-        return ours.attributes <= theirs.attributes
-
-    def _compare(self, ours: Thing, theirs: Thing) -> list[tuple[str, str]] | None:
-        """The names that a model must find alike for two things that share a word to be one. None if they cannot be."""
-        if not self._compare_attributes(ours, theirs):
-            return None
-        extra = [(word, s) for word, s in zip(ours.words, ours.stems, strict=True) if s not in theirs.stems]
-        missing = [
-            word
-            for word, s in zip(theirs.words, theirs.stems, strict=True)
-            if s not in ours.stems and not attribute_family(s)
-        ]
-        if not extra:
+    def _fits(self, clause: Phrase, events: Iterable[Event], forbidden: bool) -> list[Fit]:
+        if not (clause.verb or (forbidden and clause.things)):
             return []
-        if any(s in self._by_stem for _, s in extra):
-            return None
-        if missing:
-            return [(" ".join(word for word, _ in extra), " ".join(missing))]
-        return None
+        fits = (Fit(event, self._agreement(clause, event, forbidden)) for event in events)
+        return [fit for fit in fits if fit.verb and self._line_up(clause, fit, forbidden)]
 
-    def _is_aside(self, thing: Thing, event: Event, known: bool) -> bool:
-        """Whether a phrase that the event lacks, such as "with the knife", leaves the meaning as it is."""
-        if any(vocabulary.is_gerund(word) and not self.is_noun(word) for word in thing.words):
-            return False
-        if thing.relation == "with":
+    def _agreement(self, clause: Phrase, event: Event, forbidden: bool) -> Agreement:
+        ours, theirs = clause.verb, event.phrase.verb
+        if not ours or (forbidden and ours == ("touch",) != theirs):
+            # One who avoids the skull may well pass it.
+            evades = means(theirs, "pass", "leave") or theirs in (("avoid",), (stem("dodge"),))
+            return Agreement.DIFFERENT if evades else Agreement.LOOSE
+        if clause.particle and vocabulary.OPPOSITE_PARTICLES[clause.particle] == event.phrase.particle:
+            return Agreement.DIFFERENT
+        if clause.passive != event.phrase.passive:  # "get hit by a car" is "collided with a car", not "killed a car"
+            active = theirs if clause.passive else ours
+            return Agreement.LOOSE if forbidden and means(active, "touch") else Agreement.DIFFERENT
+        if ours == theirs:
+            return Agreement.SAME
+        moves_object = ours in vocabulary.MOVING_VERBS and any(thing.relation is None for thing in clause.things[:1])
+        if moves_object and means(theirs, "reach", "enter", "touch"):
+            return Agreement.DIFFERENT
+        senses = SURE_SENSES.get(theirs, set())
+        if senses & SURE_SENSES.get(ours, set()):
+            return Agreement.SYNONYM
+        if senses & LOOSE_SENSES.get(ours, set()):
+            return Agreement.LOOSE
+        if not senses and LOOSE_SENSES.get(theirs, set()) & SURE_SENSES.get(ours, set()):
+            return Agreement.LOOSE
+        is_another = ours[:1] != theirs[:1] and (ours[0] in self._verbs or ours[0] in self._names)
+        if is_another or (senses and ours in vocabulary.VERBS) or _undoes(ours, theirs) or _undoes(theirs, ours):
+            return Agreement.DIFFERENT
+        return Agreement.LOOSE if _moves_alike(clause, event, forbidden) else Agreement.UNKNOWN
+
+    def _line_up(self, clause: Phrase, fit: Fit, forbidden: bool) -> bool:
+        """Pairs the clause's things with the event's, filling in `fit`. False if the two cannot mean the same."""
+        event = fit.event.phrase
+        if not clause.things:
+            fit.unsaid = len(event.stems)
+            return not event.things or fit.verb >= Agreement.SYNONYM
+        any_role = not clause.verb or (forbidden and fit.event.is_mishap and len(event.things) == 1)
+        unpaired = list(event.things)
+        pairs = []
+        for thing in clause.things:
+            partner = next((other for other in unpaired if _share_a_name(thing, other)), None)
+            if partner is None and (thing.relation != "with" or not pairs):
+                partner = next((other for other in unpaired if _same_role(thing, other, not pairs)), None)
+                if pairs and partner and partner.relation is None:
+                    partner = None
+            if partner is None:
+                if (not pairs and (event.things or thing.relation is None)) or not self._is_aside(thing, event):
+                    return False
+                fit.asides += len(thing.words)
+                continue
+            alone = len(clause.things) == len(event.things) == 1
+            if not (any_role or _same_role(thing, partner, alone)) or not self._compare(thing, partner, fit):
+                return False
+            unpaired.remove(partner)
+            pairs.append((thing, partner))
+        fit.unsaid += sum(len(thing.words) for thing in unpaired)
+        if len(pairs) > 1 and pairs[0][1].relation and any(a.relation and not b.relation for a, b in pairs[1:]):
+            return pairs[1][0].relation == "with"  # "load the truck with a box", but not "put the box on the ball"
+        # "Put the ball" is not "put the ball next to the key", nor "put the belt" "put a box on the belt".
+        return any_role or all(thing.relation in ("at", "in", "to", "of", "with", "from", "by") for thing in unpaired)
+
+    def _compare(self, ours: Thing, theirs: Thing, fit: Fit) -> bool:
+        """Whether two things may be one, noting in `fit` what a model has to confirm."""
+        # Events that name both a gate and a door mean two things; "the food" may still be the meal.
+        is_general = not vocabulary.GENERAL_NOUNS.isdisjoint([*ours.stems, *theirs.stems])
+        is_another = ours.stems[-1] in self._names - set(theirs.stems) and not is_general
+        if _are_synonyms(ours.stems, theirs.stems) and not is_another:
+            fit.unsaid += ours.stems != theirs.stems
             return True
-        return not known and not thing.attributes and thing.relation in (AT, "from", "of")
+        for attribute in ours.attributes - set(theirs.stems):
+            if not self._may_ignore(attribute, theirs):
+                return False
+            fit.asides += 1
+        extra = ours.without({*theirs.stems, *ours.attributes})
+        missing = theirs.without({*ours.stems, *theirs.attributes})
+        fit.unsaid += len(theirs.attributes - set(ours.stems))
+        if not extra.words:
+            fit.unsaid += len(missing.words)
+            return not set(ours.stems).isdisjoint(theirs.stems)
+        if not missing.words or not self._names.isdisjoint(extra.stems):
+            return False
+        if _are_synonyms(extra.stems, missing.stems) or _are_synonyms(extra.stems, missing.stems[-1:]):
+            return True
+        fit.open_names.append((" ".join(extra.words), " ".join(missing.words)))
+        return not (extra.stems in NAME_GROUPS and missing.stems in NAME_GROUPS)
+
+    def _may_ignore(self, attribute: str, thing: Thing) -> bool:
+        """Whether an attribute that an event does not give to `thing` may be passed over."""
+        family = attribute_family(attribute)
+        if family in map(attribute_family, thing.attributes):
+            return False
+        known = {other for noun in thing.nouns for other in self._attributes[noun]}
+        # "Drop the red key" is "dropped a key" where there is a red key; "the heavy door", where doors have no weight.
+        is_idle = family in vocabulary.DESCRIPTIVE_FAMILIES and family not in map(attribute_family, known)
+        return attribute in known or is_idle
+
+    def _is_aside(self, thing: Thing, event: Phrase) -> bool:
+        """Whether a phrase that the event lacks, such as "with the knife", leaves the meaning as it is."""
+        strange = [word for word in thing.words if name_stem(word) not in self._names]
+        if len(strange) > 2 or any(vocabulary.is_gerund(word) or vocabulary.is_past(word) for word in strange):
+            return False  # it may hide a clause
+        if thing.relation == "with" or (thing.relation in ("in", "to") and means(event.verb, "add")):
+            return True
+        if thing.attributes or not thing.nouns:
+            return False
+        is_known = any(map(self.is_noun, thing.words))
+        return thing.relation in (("at", "from") if is_known else ("at", "from", "in", "of"))
 
 
 @lru_cache(maxsize=16)
@@ -259,145 +305,93 @@ def index_events(descriptions: tuple[str, ...]) -> EventIndex:
     return EventIndex(descriptions)
 
 
-def _has_preposition(clause: Phrase) -> bool:
-    return True
+def _undoes(verb: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    return bool(verb and other) and verb[0] in (stem(prefix + other[0]) for prefix in ("un", "de", "dis"))
 
 
-def _key(words: Iterable[str]) -> tuple[str, ...]:
-    words = list(words)
-    return tuple(stem(w) for i, w in enumerate(words) if w not in _ARTICLES or (w == "a" and i + 1 == len(words) > 1))
+def _moves_alike(clause: Phrase, event: Event, forbidden: bool) -> bool:
+    """Whether a preposition tells what an unknown verb does: "amble to the door", "shimmy up the ladder"."""
+    relation = clause.things[0].relation if clause.things else None
+    verb = event.phrase.verb
+    return (
+        (relation == "to" and means(verb, "reach"))
+        or (relation == "in" and forbidden and means(verb, "touch", "enter"))
+        or (
+            clause.particle is not None
+            and clause.particle == event.phrase.particle
+            and means(verb, "ascend", "descend")
+        )
+    )
 
 
-def _name(thing: Thing) -> str:
-    return " ".join(word for word, s in zip(thing.words, thing.stems, strict=True) if s in thing.nouns)
+def _event(description: str) -> Event:
+    words = [word for word in tokens(description) if word not in ".,;:!?()\n"]
+    for subject in (["the", "agent"], ["the", "player"], ["agent"], ["player"], ["you"], ["i"]):
+        if words[: len(subject)] == subject and len(words) > len(subject):
+            del words[: len(subject)]
+    return Event(description, tuple(words), analyse(words))
 
 
-def _present(event: Event) -> str:
-    return " ".join(event.words)
+def _key(words: Words) -> tuple[str, ...]:
+    """Stems without articles. The "a" that ends "shelf a" is no article."""
+    last = len(words) - 1
+    return tuple(stem(w) for i, w in enumerate(words) if w not in ("a", "an", "the") or (w == "a" and i == last > 0))
 
 
-def _only(events: Sequence[Event]) -> Event | None:
-    if len(events) > 1:
-        raise NoEvent(f"it fits {' and '.join(repr(event.description) for event in events[:4])} equally well")
-    return events[0] if events else None
-
-
-def _siblings(one: Event, other: Event) -> bool:
-    """Whether two events differ only in their attributes."""
-    return [t.nouns for t in one.phrase.things] == [t.nouns for t in other.phrase.things]
-
-
-def _best(fits: list[Fit]) -> Event | None:
-    """The closest fit. One that leaves words unsaid must stand alone, since "the key" may be either of two."""
+def _best(fits: list[Fit]) -> list[Event]:
+    """The closest fits. One that leaves words unsaid must stand alone, since "the key" may be either of two."""
     if not fits:
-        return None
+        return []
     best = max(fits, key=lambda fit: fit.rank)
     if best.unsaid:
-        return _only([fit.event for fit in fits if fit.asides == best.asides and (fit.verb >= min(best.verb, SYNONYM))])
-    return _only([fit.event for fit in fits if fit.rank == best.rank])
+        return [
+            fit.event for fit in fits if fit.asides == best.asides and fit.verb >= min(best.verb, Agreement.SYNONYM)
+        ]
+    return [fit.event for fit in fits if fit.rank == best.rank]
 
 
-def _verb_fit(clause: Phrase, event: Phrase, forbidden: bool) -> int:
-    if not clause.verb:
-        return LOOSE
-    if clause.particle and vocabulary.OPPOSITE_PARTICLES[clause.particle] == event.particle:
-        return DIFFERENT
-    senses = SURE_SENSES.get(event.verb) or LOOSE_SENSES.get(event.verb, set())
-    if clause.passive != event.passive:
-        hazard = forbidden and (CONTACT in senses or event.passive)
-        return LOOSE if hazard and (clause.passive or CONTACT in SURE_SENSES.get(clause.verb, ())) else DIFFERENT
-    if clause.verb == event.verb:
-        return SAME
-    if not event.verb:
-        return UNKNOWN
-    if senses & SURE_SENSES.get(clause.verb, set()):
-        return SYNONYM if event.verb in SURE_SENSES else LOOSE
-    if event.verb in SURE_SENSES and senses & LOOSE_SENSES.get(clause.verb, set()):
-        return LOOSE
-    if forbidden and clause.verb == (stem("touch"),):
-        return LOOSE
-    one, other = sorted((clause.verb[0], event.verb[0]), key=len)
-    if any(other == prefix + one for prefix in ("un", "de", "dis")):
-        return DIFFERENT
-    return DIFFERENT if clause.verb in SURE_SENSES and event.verb in SURE_SENSES else UNKNOWN
+def _are_synonyms(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    return not NAME_GROUPS.get(one, set()).isdisjoint(NAME_GROUPS.get(other, ()))
 
 
-def _gather_attributes(things: Sequence[Thing], theirs: Sequence[Thing]) -> list[Thing]:
-    """Reads "the ladder on the left" as "the left ladder", and "a pickaxe of wood" as "a wood pickaxe"."""
-    gathered: list[Thing] = []
-    for thing in things:
-        only_attributes = len(thing.attributes) == len(set(thing.stems) - {"side", "made", "make"})
-        if (
-            gathered
-            and only_attributes
-            and thing.attributes
-            and any(thing.attributes <= t.attributes and _partner(gathered[-1], [t]) for t in theirs)
-        ):
-            last = gathered.pop()
-            gathered.append(Thing(last.relation, (*thing.words[:1], *last.words), (*thing.stems[:1], *last.stems)))
-        else:
-            gathered.append(thing)
-    return gathered
+def _share_a_name(ours: Thing, theirs: Thing) -> bool:
+    return not set(ours.nouns).isdisjoint(theirs.stems) or _are_synonyms(ours.nouns, theirs.nouns)
 
 
-def _partner(thing: Thing, candidates: Sequence[Thing]) -> Thing | None:
-    """The first of the event's things that shares a noun with `thing`."""
-    for candidate in candidates:
-        if set(thing.nouns) & set(candidate.nouns) or (
-            set(thing.stems) <= set(candidate.stems) and (thing.nouns or not candidate.nouns)
-        ):
-            return candidate
-    return None
-
-
-def _same_role(ours: Thing, theirs: Thing, clause: Phrase, event: Phrase) -> bool:
-    plain = (None, AT, "of")
-    one, other = ours.relation, theirs.relation
-    if one == other or (one in plain and other in plain):
-        return True
-    # "season with salt" is "add salt", and "leave by the exit" is "reach the exit".
-    alone = len(clause.things) == len(event.things) == 1
-    return alone and {one, other} <= {*plain, "with"}
+def _same_role(ours: Thing, theirs: Thing, alone: bool) -> bool:
+    """Whether two prepositions agree. For a thing that stands `alone`, "collide with it" is "hit it"."""
+    relations = {ours.relation, theirs.relation}
+    alike = {*PLAIN_RELATIONS, "with"} if alone else PLAIN_RELATIONS
+    return len(relations) == 1 or relations <= alike or relations == {"by", "beside"}
 
 
 class _Judge:
     """Asks a sentence model whether two names, or two actions, are the same."""
 
     def __init__(self, model: str) -> None:
-        self.model = model
+        self._model = model
+        self._vectors: dict[str, np.ndarray] = {}
 
-    def cosine(self, one: str, other: str) -> float:
-        return float(self.cosines(one, [other])[0])
+    def score(self, clause: Phrase, fit: Fit) -> float:
+        """The least cosine among the open questions of `fit`; zero if the answer to one is no."""
+        cosines = [float(self._cosines(ours, [theirs])[0]) for ours, theirs in fit.open_names]
+        if min(cosines, default=1.0) < MIN_NAME_COSINE:
+            return 0.0
+        return min([*cosines, 1.0 if fit.verb >= Agreement.LOOSE else self._action_cosine(clause, fit.event.phrase)])
 
-    def cosines(self, text: str, others: Sequence[str]) -> np.ndarray:
-        vectors = _vectors(self.model, [text, *others])
-        return vectors[1:] @ vectors[0]
-
-    def same_things(self, fit: Fit) -> bool:
-        return all(self.cosine(ours, theirs) >= MIN_NOUN_COSINE for ours, theirs in fit.unknown)
-
-    def same_action(self, clause: Phrase, words: Sequence[str], fit: Fit, cosine: float) -> bool:
-        if fit.verb >= LOOSE:
-            return True
-        if cosine < MIN_CLAUSE_COSINE:
-            return False
-        event = fit.event.phrase
-        thing = " ".join(f"the {' '.join(t.words)}" for t in event.things[:1])
+    def _action_cosine(self, clause: Phrase, event: Phrase) -> float:
+        """Any two verbs look alike beside one object, so the event's must also beat every other everyday verb."""
+        thing = "".join(f" the {' '.join(first.without(first.attributes).words)}" for first in event.things[:1])
         senses = SURE_SENSES.get(event.verb, set())
-        own = [event.verb_text, *(verb for sense in senses for verb in vocabulary.SENSES[sense][0][:6])]
-        others = [
-            sure[0]
-            for sense, (sure, _) in enumerate(vocabulary.SENSES)
-            if sense not in senses and sense not in SURE_SENSES.get(clause.verb, ())
-        ]
-        scores = self.cosines(f"{clause.verb_text} {thing}", [f"{verb} {thing}" for verb in (*own, *others, "avoid")])
-        return bool(scores[: len(own)].max() > scores[len(own) :].max())
+        own = [event.verb_text, *(verb for sense in sorted(senses) for verb in vocabulary.SENSES[sense][0][:6])]
+        related = senses | SURE_SENSES.get(clause.verb, set())
+        rivals = ["avoid", *(sure[0] for sense, (sure, _) in enumerate(vocabulary.SENSES) if sense not in related)]
+        cosine = float(self._cosines(clause.verb_text + thing, [verb + thing for verb in own]).max())
+        if cosine < MIN_ACTION_COSINE:
+            return 0.0
+        return cosine if cosine > self._cosines(clause.verb_text + thing, [v + thing for v in rivals]).max() else 0.0
 
-
-_CACHE: dict[tuple[str, str], np.ndarray] = {}
-
-
-def _vectors(model: str, texts: Sequence[str]) -> np.ndarray:
-    if new := [text for text in dict.fromkeys(texts) if (model, text) not in _CACHE]:
-        _CACHE.update(zip([(model, text) for text in new], embed_sentences(model, new), strict=True))
-    return np.stack([_CACHE[model, text] for text in texts])
+    def _cosines(self, text: str, others: Sequence[str]) -> np.ndarray:
+        if new := [each for each in dict.fromkeys([text, *others]) if each not in self._vectors]:
+            self._vectors.update(zip(new, embed_sentences(self._model, new), strict=True))
+        return np.stack([self._vectors[other] for other in others]) @ self._vectors[text]

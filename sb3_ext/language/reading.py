@@ -1,84 +1,146 @@
 """An instruction in English as a plan of events."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
 
 from sb3_ext.errors import InputError
-from sb3_ext.language.clauses import Clause, parse, refusal
-from sb3_ext.language.matching import Event, EventIndex, NoEvent, index_events
+from sb3_ext.language.clauses import Clause, Link, refusal, split_clauses
+from sb3_ext.language.matching import Event, EventIndex, index_events
+from sb3_ext.language.order import in_stages
 from sb3_ext.language.plan import MAX_COUNT, Plan
+from sb3_ext.language.references import fill_in
 from sb3_ext.language.sentence_model import DEFAULT_SENTENCE_MODEL
 from sb3_ext.language.text import plain_sentence
-from sb3_ext.language.vocabulary import DETERMINERS, NUMBERS, RELATIONS, is_plural
+from sb3_ext.language.vocabulary import AMOUNTS, NUMBERS, RELATIONS, is_plural, name_stem
+
+_TIMES = {"once": 1, "twice": 2, "thrice": 3}
+_QUANTITIES = {"couple": 2, "pair": 2, "both": 2, "dozen": 12}
 
 
 def read_plan(text: str, descriptions: Sequence[str], *, sentence_model: str | None = None) -> Plan:
     """The plan that `text` asks for, over the events that `descriptions` name.
 
-    A clause in the events' own words needs no model; `sentence_model` judges the others.
+    A clause in the events' own words, or everyday synonyms, needs no model; `sentence_model` judges the others.
     Raises `InputError` for a clause that fits no event or several, and for what a plan cannot hold.
     """
     plain_sentence(text)  # refuses what is not text, is empty or is too long
     events = index_events(tuple(descriptions))
-    model = sentence_model or DEFAULT_SENTENCE_MODEL
-    goals, prohibitions = parse(text, events)
+    clauses = split_clauses(text, events)
+    fill_in(clauses, events)
+    ordered = in_stages(clauses, events)
+    meanings = {clause: _meaning(clause, events, sentence_model or DEFAULT_SENTENCE_MODEL) for clause in clauses}
     stages: list[list[str]] = []
-    for clauses in goals:
-        stage: list[str] = []
-        for clause in clauses:
-            event, count = _read_clause(clause, events, model)
-            if clause.presupposed and any(event in earlier for earlier in stages):
-                continue
-            stage += [event] * (count or 1)
-        if stage:
+    for goals in ordered:
+        if stage := [event for goal in goals if not _restates(goal, stages, meanings) for event in meanings[goal]]:
             stages.append(stage)
-    avoid = []
-    for clause in prohibitions:
-        event, count = _read_clause(clause, events, model)
-        if count not in (None, 1):
-            raise refusal(clause.text, "a prohibition has no count")
-        avoid.append(event)
-    return Plan(stages, avoid)
+    return Plan(stages, [event for clause in clauses if clause.negation for event in meanings[clause]])
 
 
-def _read_clause(clause: Clause, events: EventIndex, model: str) -> tuple[str, int | None]:
-    """The description of the clause's event, and the number of times if it gives one."""
+def _restates(goal: Clause, stages: list[list[str]], meanings: dict[Clause, list[str]]) -> bool:
+    """Whether `goal` only recalls an earlier step, as in "Get the key. Once you have the key, ..."."""
+    event = meanings[goal][0]
+    asked = [clause for clause in meanings if not (clause.anticipated or clause.presupposed or clause.negation)]
+    if goal.anticipated and any(event in meanings[clause] for clause in asked):
+        raise refusal(goal.text, f"{event!r} is named twice, and it is unclear whether it is to happen twice")
+    return goal.presupposed and not {"again", "another", "more"} & set(goal.words) and any(event in s for s in stages)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """A clause's words, with their count taken out."""
+
+    words: list[str]
+    count: int | None = None
+    counts_things: bool = False  # "three coins", not "three times"
+
+
+def _meaning(clause: Clause, events: EventIndex, model: str) -> list[str]:
+    """The descriptions that a clause stands for, each as many times as it is to happen."""
+    reading, found = _search(clause, events, model)
+    descriptions = [event.description for event in found]
+    if len(found) > 1:
+        covers = clause.negation and any(w in ("any", "all") or is_plural(w) for w in reading.words)
+        both = len(found) == 2 and "both" in clause.words
+        if len({event.kind for event in found}) == 1 and (both or (covers and reading.count is None)):
+            return descriptions
+        raise refusal(clause.text, f"it fits {' and '.join(map(repr, descriptions[:4]))} equally well")
+    _check_number(clause, reading, found[0], events)
+    if clause.maybe_forbidden and found[0].is_mishap:
+        raise refusal(
+            clause.text, "it is unclear whether it is a step or a prohibition, which holds for the whole episode"
+        )
+    return descriptions * (reading.count or 1)
+
+
+def _search(clause: Clause, events: EventIndex, model: str) -> tuple[_Reading, list[Event]]:
+    """The first of a clause's readings that fits any events, and those events."""
     forbidden = clause.negation is not None
-    readings = [_take_count(words, events) for words in clause.readings]
+    readings = [_take_count(words, clause, events) for words in clause.readings]
+    for reading in readings:
+        if found := events.by_own_words(reading.words, forbidden=forbidden):
+            return reading, found
+    reason = "it fits no event"
     try:
-        for words, count in readings:
-            if event := events.by_own_words(words, forbidden=forbidden):
-                return event.description, count
-        for words, count in readings:
-            if event := events.by_model(words, model, forbidden=forbidden):
-                return event.description, count
-        reason = "it fits no event"
-    except NoEvent as error:
-        raise refusal(clause.text, str(error)) from None
+        for reading in readings:
+            if found := events.by_model(reading.words, model, forbidden=forbidden):
+                return reading, found
     except InputError as error:
         reason = f"it is not in the events' own words, and {error}"
-    raise refusal(
-        clause.text, f"{reason}. The nearest events are {', '.join(map(repr, events.nearest(readings[0][0])))}"
-    )
+    nearest = ", ".join(map(repr, events.nearest(readings[0].words)))
+    raise refusal(clause.text, f"{reason}. The nearest events are {nearest}")
 
 
-def _take_count(words: list[str], events: EventIndex) -> tuple[list[str], int | None]:
+def _take_count(words: list[str], clause: Clause, events: EventIndex) -> _Reading:
     if events.exactly(words):
-        return words, None
-    for i, word in enumerate(words):
-        n = (
-            int(word)
-            if word.isdecimal()
-            else NUMBERS.get(word, {"twice": 2, "thrice": 3, "once": 1, "couple": 2, "both": 2, "pair": 2}.get(word))
-        )
-        if n is None:
-            continue
-        times = words[i + 1 : i + 2] in (["times"], ["time"])
-        if (
-            word in ("twice", "once", "thrice")
-            or times
-            or (i + 1 < len(words) and not (i and events.is_noun(words[i - 1]) and i > 1))
+        return _Reading(words)
+    counts = [found for i in range(len(words)) if (found := _count_at(words, i, events))]
+    if not counts:
+        if {"all", "every", "each"} & set(words) and clause.negation is not Link.AVOID:
+            raise refusal(clause.text, "a plan needs a number of times")
+        return _Reading([word for word in words if word not in ("all", "every", "each")] or words)
+    start, stop, count = counts[0]
+    if not 0 < count <= MAX_COUNT:
+        raise refusal(clause.text, f"a count is from 1 to {MAX_COUNT}")
+    rest = [word for word in words[:start] if word != "all"] + words[stop:]
+    if not rest or any(later >= stop for later, _, _ in counts):
+        raise refusal(clause.text, "it needs one count and one event")
+    return _Reading(rest, count, counts_things=words[stop - 1] not in ("times", "time", *_TIMES))
+
+
+def _count_at(words: list[str], start: int, events: EventIndex) -> tuple[int, int, int] | None:
+    """The start, stop and value of a count. The "2" of "room 2" is none."""
+    word, stop = words[start], start + 1
+    if word in _TIMES:
+        return start, stop, _TIMES[word]
+    if word[0] == "x" and word[1:].isdecimal() and stop == len(words) and not events.quotes(words, start, stop):
+        return start, stop, int(word[1:])
+    count = int(word) if word.isdecimal() else NUMBERS.get(word, _QUANTITIES.get(word))
+    if count is None or stop == len(words):
+        return None
+    if word in NUMBERS and count >= 20 and 0 < NUMBERS.get(words[stop], 0) < 10:
+        count, stop = count + NUMBERS[words[stop]], stop + 1
+    if words[stop : stop + 2] == ["more", "times"] or words[stop : stop + 2] == ["more", "time"]:
+        stop += 1
+    if words[stop : stop + 1] in (["times"], ["time"]):
+        return start, stop + 1, count
+    follows_noun = any(map(events.is_noun, words[events.is_verb(words[0]) : start]))
+    ends_name = stop == len(words) or (words[stop] in RELATIONS and words[stop] != "of")
+    if follows_noun or ends_name or events.quotes(words, start, stop):
+        return None
+    return start, stop + (words[stop] == "of"), count
+
+
+def _check_number(clause: Clause, reading: _Reading, event: Event, events: EventIndex) -> None:
+    """Refuses a count that is missing, or that is not one of events."""
+    if clause.negation:
+        if reading.count not in (None, 1) or (reading.count and not reading.counts_things):
+            raise refusal(clause.text, "a prohibition has no count")
+    elif reading.count is None:
+        is_singular = not any(map(is_plural, event.words)) and not {"a", "an", "the"}.isdisjoint(event.words)
+        if is_singular and any(
+            is_plural(word) and events.is_noun(word) for word in takewhile(lambda w: w != "with", reading.words)
         ):
-            if not 0 < n <= MAX_COUNT:
-                raise refusal(" ".join(words), f"a count is from 1 to {MAX_COUNT}")
-            return [w for w in words[:i] if w != "all"] + words[i + 1 + (times or words[i + 1 : i + 2] == ["of"]) :], n
-    return words, None
+            raise refusal(clause.text, f"say how many times {event.description!r} is to happen")
+    elif reading.counts_things and "a" not in event.words and not AMOUNTS.isdisjoint(map(name_stem, event.words)):
+        raise refusal(clause.text, f"a plan counts how often {event.description!r} happens, not by how much")

@@ -29,8 +29,9 @@ _PAST_FORMS = {
         sell sold, send sent, shake shook shaken, shoot shot, sing sang sung, sink sank sunk, sit sat, slay slew slain
         sleep slept, slide slid, smite smote, sneak snuck, sow sown, speak spoke spoken, spend spent, spill spilt
         spin spun, stand stood, steal stole stolen, stick stuck, strike struck, sweep swept, swim swam swum
-        swing swung, take took taken, teach taught, tear tore torn, tell told, throw threw thrown, tie tied
-        tread trod trodden, untie untied, wake woke woken, wear wore worn, win won, write wrote written
+        sting stung, swing swung, take took taken, teach taught, tear tore torn, tell told
+        throw threw thrown, tie tied, tread trod trodden, untie untied, wake woke woken, wear wore worn
+        win won, write wrote written
         """),
     )
     for form in forms
@@ -80,28 +81,30 @@ def is_gerund(word: str) -> bool:
 
 DETERMINERS = word_set("a an the some any another your my its their his her our this that these those")
 PRONOUNS = word_set("it them him")
-NUMBERS = {
-    word: number
-    for number, word in enumerate(
-        """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
-        seventeen eighteen nineteen twenty""".split()
-    )
-} | {"thirty": 30, "forty": 40, "fifty": 50, "sixty": 60, "seventy": 70, "eighty": 80, "ninety": 90}
-
-# Each preposition's relation. Those of plain contact or arrival share one, since "step in" is "step on".
-AT = "at"
-RELATIONS = {
-    preposition: relation
-    for relation, *others in map(
-        str.split,
+NUMBERS = dict(
+    zip(
         listed("""
-        at to in into inside within on onto upon atop toward towards for against through via up down out
-        beside alongside near, over across above, under below beneath underneath, from off outside
-        behind, infront, around past, between, with using, by, of
+        zero, one, two, three, four, five, six, seven, eight, nine, ten, eleven, twelve, thirteen, fourteen, fifteen
+        sixteen, seventeen, eighteen, nineteen, twenty, thirty, forty, fifty, sixty, seventy, eighty, ninety
         """),
+        [*range(20), *range(20, 100, 10)],
+        strict=True,
     )
-    for preposition in (relation, *others)
-}
+)
+
+
+def _by_first(table: str) -> dict[str, str]:
+    """Maps each word of an entry to the entry's first."""
+    return {word: words[0] for words in map(str.split, listed(table)) for word in words}
+
+
+RELATIONS = _by_first("""
+    at against up down out, through via, in into inside within on onto upon atop, to toward towards for, of, by
+    beside alongside near, over across above, under below beneath underneath, from off outside, with using
+    behind, infront, around past, between
+""")
+# Relations that do not set two events apart, as "step in" and "step on" do not. A direct object has None.
+PLAIN_RELATIONS = frozenset([None, "at", "in", "to", "of"])
 OPPOSITE_PARTICLES = {"up": "down", "down": "up", "on": "off", "off": "on", "in": "out", "out": "in"}
 
 # Words that a sentence model finds alike, though each excludes the others of its line.
@@ -113,7 +116,9 @@ _ATTRIBUTES = {
     "turn": "clockwise anticlockwise forward backward",
     "rank": "first second third fourth fifth sixth seventh eighth ninth tenth last",
     "state": "hot cold wet dry empty full clean dirty raw cooked",
-    "side": "inner outer",
+    "depth": "inner outer",
+    "age": "old new young",
+    "weight": "heavy lightweight",
 }
 _FAMILY = {stem(word): family for family, words in _ATTRIBUTES.items() for word in words.split()}
 
@@ -123,92 +128,136 @@ def attribute_family(word: str) -> str | None:
     return "label" if len(word) == 1 or any(c.isdigit() for c in word) else _FAMILY.get(word)
 
 
-# Other spellings and names of one thing; the first of each entry stands for the rest.
-SAME_WORD = {
+_SPELLINGS = {
     stem(word): stem(first)
-    for first, *others in map(
-        str.split,
-        listed("""
-        grey gray, middle centre center central, left leftmost lefthand, right rightmost righthand, top upper topmost
-        bottom lower lowest, back rear, north northern, south southern, east eastern, west western, wood wooden
-        gold golden, large big huge bigger larger, small little tiny smaller, anticlockwise counterclockwise
-        first 1st, second 2nd, third 3rd, last final
-        """),
-    )
-    for word in others
+    for word, first in _by_first("""
+        grey gray, middle centre center central, left leftmost, right rightmost, top upper topmost, bottom lower lowest
+        back rear, north northern, south southern, east eastern, west western, wood wooden, gold golden, last final
+        large big huge bigger larger, small little tiny smaller, anticlockwise counterclockwise
+        first 1st, second 2nd, third 3rd
+    """).items()
 } | {stem(word): str(number) for word, number in NUMBERS.items()}
 
-# Words that do not change which thing is meant.
-EMPTY_WORDS = frozenset(
-    stem(word)
-    for word in """
-    nearest closest nearby single more extra additional new different other next own same whole entire fresh nice good
-    yourself me us you there here back again away home hand coloured colored square tile cell spot piece bit pinch dash
-    chunk lump splash sip cup bunch handful batch s
-    """.split()
-    if word != "back"
-)
+
+def name_stem(word: str) -> str:
+    """The stem of a noun or an adjective, the same for "grey" and "gray" and for "two" and "2"."""
+    return _SPELLINGS.get(stem(word), stem(word))
+
+
+def is_attribute(word: str) -> bool:
+    """Whether `word` is a colour, a side, a label or the like."""
+    return attribute_family(name_stem(word)) is not None
+
+
+def _stems(text: str) -> frozenset[str]:
+    return frozenset(map(name_stem, text.split()))
+
+
+# These do not change which thing is meant, unless the events use them.
+ADVERBS = _stems("yourself me us you there here back again away more too")
+ADJECTIVES = _stems("""
+    nearest closest nearby single extra additional different other next own whole entire fresh nice good quick
+    coloured colored shiny rusty deadly dangerous nasty evil pesky sharp sleeping burning molten precious tasty ripe
+    trusty magic sturdy deep waiting finished poor
+""")
+PORTIONS = _stems("""
+    square tile cell spot space piece bit pinch dash chunk lump block unit splash sip cup glass bottle bowl pot bunch
+    handful batch
+""")
+DESCRIPTIVE_FAMILIES = frozenset(["size", "state", "age", "weight"])
+GENERAL_NOUNS = _stems("food enemy monster")
+AMOUNTS = _stems("points damage health score reward money")  # "score 50 points" is not 50 events
+
+# An entry is the names of one thing. Two names that share no entry are of different things, which a sentence model
+# cannot tell: it finds "oven" nearer to "stove" than "lorry" is to "truck".
+_NAMES = """
+    door/gate/doorway, exit/way out, goal/target/destination/finish/finish line, room/chamber, area/zone/region/section
+    box/crate/carton, box/parcel/package/packet, chest/trunk/coffer, ball/sphere/orb, lever/handle/switch, button/switch
+    pit/hole/chasm/pitfall, lava/magma, spike/spike trap, ledge/platform, rope/cord/vine, stairs/staircase/steps
+    coin/gold coin/gold piece, gem/jewel/gemstone, amulet/necklace/pendant/talisman, potion/elixir, health/healing
+    sword/blade, pickaxe/pick, stone/rock/cobblestone, wood/log/timber/lumber, fire/campfire/bonfire/flame
+    lamp/lantern/light, workbench/crafting table/bench/work table, enemy/monster/foe/opponent, ghost/spectre/phantom
+    worker/employee/staff/staff member/person/human/anyone/anybody/coworker/colleague, villager/townsfolk/person
+    truck/lorry/van, car/vehicle, ship/boat/vessel, ship/spaceship/spacecraft, asteroid/meteor, dock/bay
+    conveyor/conveyor belt/belt, shelf/rack, label/tag/sticker, barcode/bar code/code, restricted/forbidden/prohibited
+    meal/dinner/lunch/supper/food/dish, dish/plate, stove/burner/hob/cooker/stovetop/heat, fridge/refrigerator
+    soup/broth/stew/pot/food, bucket/pail, cup/mug, sofa/couch, trash/rubbish/garbage/litter, chicken/hen
+    mail/post/letter, phone/telephone, oven, freezer, microwave, window, wall, floor, table, chair, bed, tent, ladder
+    bridge, key, water, onion, garlic, tomato, potato, carrot, apple, banana, wheat, corn, rice, salt, pepper, sugar
+    tea, coffee, milk, egg, cat, dog, cow, sheep, goat, pig, horse, axe, shovel, bow, shield, fork, spoon, knife, moon
+    sun, planet, tree, flower
+"""
+NAME_GROUPS: dict[tuple[str, ...], set[int]] = {}
+for _group, _names in enumerate(listed(_NAMES)):
+    for _name in _names.split("/"):
+        NAME_GROUPS.setdefault(tuple(map(name_stem, _name.split())), set()).add(_group)
 
 # A line is one sense: verbs that mean it, then after the bar those that may mean it when nothing fits better.
 _SENSES = """
 pick up, grab, take, get, fetch, collect, gather, obtain, acquire, retrieve, snatch, snag, seize, nab, scoop up, \
-get hold of, grab hold of, take hold of, get hands on, grasp, procure, pocket \
-| have, hold, lift, find, secure, claim, recover, steal, swipe, loot, hoist, earn, gain, bag, round up, go for, pluck
-drop, put down, set down, let go of, release, lay down, discard, ditch, get rid of | leave, throw away, let fall, dump
-put, place, set, lay, position, deposit, insert, stick, stow, store \
-| move, drop, put down, set down, lay down, bring, carry, leave, take, get, load, deliver, drop off, transfer, pop, \
-push, throw, toss, return
+    get hold of, catch hold of, grab hold of, take hold of, get hands on, grasp, procure, pocket | have, hold, lift, \
+    find, secure, claim, recover, steal, swipe, loot, hoist, earn, gain, bag, round up, go for, pluck
+drop, put down, set down, let go of, release, lay down, discard, ditch, get rid of | throw away, dump, let fall
+put, place, set, lay, position, deposit, insert, stick, stow, store | move, drop, put down, set down, lay down, \
+    bring, carry, leave, take, get, load, deliver, drop off, transfer, pop, push, throw, toss, return
 deliver, bring, give, hand, hand over, drop off, hand in | take, carry, return, get, transport, haul, drop
-reach, go to, get to, arrive, visit, walk to, head to, head for, move to, navigate to, travel to, approach, come to, \
-make way to, make it to, find way to, proceed to, run to, drive to, return to, go, head, navigate, travel, proceed, \
-make for, end up, fly to, sail to, swim to, hurry, rush, dash, sprint, race, stop at, stop by, report to, advance to \
-| find, move, walk, run, drive, roll, enter, touch, step, stand, land, finish, end, get on, get onto, be, face, jump, \
-hop, park, locate, make run for, escape through, leave through, exit through, leave by, leave via, cross to, climb to
-enter, go into, go in, get into, walk into, step into, move into, head into, go inside, get inside, get in \
-| go to, get to, reach, visit, move, go, walk, drive, head, step, wander, stray, cross, set foot, proceed, advance, \
-move to, walk to, head to, drive to, proceed to, advance to, find, explore, trespass, venture, make way to, be, roll
+reach, go to, get to, arrive, visit, walk to, head to, head for, move to, navigate to, travel to, approach, \
+    come to, make way to, make it to, make it onto, make it into, find way to, proceed to, run to, drive to, \
+    return to, go, head, navigate, travel, proceed, make for, end up, fly to, sail to, swim to, hurry, rush, dash, \
+    sprint, race, stop at, stop by, swing by, report to, advance to | find, move, walk, run, drive, roll, enter, \
+    touch, step, stand, land, finish, end, leap, climb, swing, get on, get onto, be, face, jump, hop, park, locate, \
+    make run for, escape through, leave through, exit through, leave by, leave via, cross to, climb to
+enter, go into, go in, get into, walk into, step into, move into, head into, go inside, get inside, \
+    get in | go to, get to, reach, visit, move, go, walk, drive, head, step, wander, stray, cross, set foot, proceed, \
+    advance, move to, walk to, head to, drive to, proceed to, advance to, find, explore, trespass, venture, \
+    make way to, be, roll
 leave, exit, escape, get out of, go out of, depart, flee | get out
-touch, step, hit, collide, bump, crash, run into, fall, walk into, tread, stand, walk on, land, smash into, tumble, \
-bang into, ram | walk, run, go, enter, go into, go in, get into, get in, step into, drive, trip, slip, stumble, \
-plunge, drop, jump, set foot, knock, run over, strike, contact, wander, end up, trigger, approach, move into, brush
-open, open up | unlock, crack open, pry open, push open, pull open, throw open, swing open, force open, loot, unseal
+touch, step, hit, collide, bump, crash, run into, fall, walk into, tread, stand, walk on, land, smash into, \
+    tumble, bang into, ram | walk, run, go, enter, go into, go in, get into, get in, step into, drive, trip, slip, \
+    stumble, plunge, drop, jump, set foot, knock, run over, strike, contact, wander, end up, trigger, approach, \
+    move into, brush
+open, open up | unlock, crack open, pry open, push open, pull open, throw open, swing open, force open, loot, \
+    unseal
 unlock, unbolt, unlatch | open
-close, shut, slam | seal, push shut, pull shut
+close, shut, slam | seal, latch, push shut, pull shut
 lock, bolt | secure
-turn on, switch on, activate, power on, power up, start, start up, enable, fire up, flip on, put on, boot | light, \
-ignite, heat, heat up, trigger, engage, use, run
+turn on, switch on, get going, activate, power on, power up, start, start up, enable, fire up, flip on, put on, \
+    boot | light, ignite, heat, heat up, trigger, engage, use, run
 turn off, switch off, deactivate, power off, power down, shut off, shut down, disable, stop, flip off | kill, cut, \
-put out, extinguish
-light, ignite, kindle, set fire to | start, make, build, fire up, get going
+    put out, extinguish
+light, light up, ignite, kindle, set fire to | start, make, build, fire up, get going
 extinguish, put out, douse, blow out, snuff, quench
-climb up, go up, ascend, scale, get up, head up, move up, walk up, clamber up, climb to top of, come up, run up \
-| climb, take up, take, use, scramble up, make way up
-climb down, go down, descend, get down, head down, move down, walk down, clamber down, climb to bottom of, come down, \
-slide down, run down | climb, take down, take, use, scramble down, make way down, drop down
-jump, leap, hop, vault, spring | get on, get onto, grab, catch, swing, climb, grab hold of, land
-pass, get past, go past, walk past, sneak past, slip past, make it past, get by, run past, move past, overtake, bypass \
-| jump over, leap over, hop over, get over, get around, go around, clear, cross, sneak by, slip by, get beyond
+climb up, go up, ascend, scale, get up, head up, move up, walk up, clamber up, climb to top of, come up, \
+    run up | climb, take up, take, use, scramble up, make way up
+climb down, go down, descend, get down, head down, move down, walk down, clamber down, climb to bottom of, \
+    come down, slide down, run down | climb, take down, take, use, scramble down, make way down, drop down
+jump, leap, hop, vault, spring | get on, get onto, grab, catch, swing, climb, grab hold of, catch hold of, land
+pass, get past, go past, walk past, sneak past, slip past, make it past, get by, run past, move past, overtake, \
+    bypass | jump over, leap over, hop over, get over, get around, go around, clear, cross, sneak by, slip by, \
+    get beyond
 cross, go across, get across, walk across, traverse | go over, get over, walk over, pass
-kill, defeat, slay, beat, destroy, eliminate, take out, take down, vanquish, finish off, dispatch, wipe out, murder \
-| fight, get rid of, deal with, strike down, cut down, shoot, smash, hunt, fight off, bring down, put down, attack
+kill, defeat, slay, beat, destroy, eliminate, take out, take down, vanquish, finish off, dispatch, wipe out, \
+    murder | fight, get rid of, deal with, strike down, cut down, shoot, smash, hunt, fight off, bring down, put down, \
+    attack
 attack, strike, punch, fight, assault, stab | hit, hurt, harm, injure, kill, shoot, swing at
-shoot, fire, fire at, blast | hit, launch
+shoot, fire, fire at, blast | hit, launch, destroy, take out
 damage, break, smash, wreck, crush, shatter, ruin | destroy, harm, dent, crack, hurt
 crack, crack open, break open | break, open
-die, lose life, get killed, perish, be killed, get yourself killed
-take damage, get hurt, get injured, get damaged, get wounded, lose health, get harmed, suffer damage | get hit, take hit
-make, craft, build, construct, create, assemble, forge, put together, produce, manufacture, fashion, erect \
-| set up, put up, prepare, get, brew, place
-chop, cut, slice, dice, mince, chop up, cut up, slice up, dice up | hack
+die, lose life, get killed, perish, be killed
+take damage, get hurt, get injured, get damaged, get wounded, lose health, get harmed, suffer damage | get hit, \
+    take hit
+make, craft, build, construct, create, assemble, forge, put together, produce, manufacture, fashion, \
+    erect | set up, put up, prepare, get, brew, place
+chop, cut, slice, dice, mince, chop up, cut up, slice up, dice up | hack, cube
 chop down, cut down, fell, hack down | chop, cut, knock down, take down, bring down, harvest
 mine, dig, dig up, dig out, quarry, extract, excavate | get, collect, gather, obtain, harvest, fetch, break
 harvest, pick, reap, pluck | collect, gather, get
 eat, consume, devour, munch, snack on, gobble, feed on | have, swallow
 drink, sip, gulp, chug, quaff, swig | have, consume, swallow, use, take, down
-wash, clean, rinse, scrub, wipe, mop, wash up, clean up | do
-cook, bake, fry, roast, grill | prepare, make, heat
+wash, clean, rinse, scrub, wipe, mop, wash up, clean up | do, soap
+cook | bake, fry, roast, grill, boil, prepare, make, heat
 burn, scorch, char, overcook, singe
-stir, mix, whisk, blend
+stir, mix, whisk, blend, swirl
 add, pour, sprinkle, put in, throw in, toss in, season with | put, use, mix in, stir in, season
 serve, dish up, serve up, plate up, dish out | plate, deliver, bring out, present
 push, press, shove, nudge, tap, click | hit, activate, use, move, operate, trigger
@@ -216,10 +265,10 @@ pull, yank, tug, drag | flip, use, operate, activate, throw, work, trigger, move
 flip, toggle, flick, switch | use, hit, press, throw, activate, operate
 throw, toss, hurl, fling
 catch, capture, trap, reel in | get, hook, land, grab, snag
-rescue, save, free, liberate | release, help
+rescue, save, free, liberate | release, help, recover
 ring, sound, chime | strike, hit
 charge, recharge, charge up | top up, refill, fill up, power up, replenish, top off, juice up
-fill, refill, fill up, top up | load
+fill, refill, fill up, top up, refuel | load
 empty, drain, pour out | dump
 load, load up | fill, fill up, pack, pack up
 unload | empty
@@ -231,20 +280,26 @@ sleep, rest, nap, go to sleep, go to bed, lie down, doze
 wake, wake up, awaken, rouse, waken | disturb
 score, earn, rack up | get, gain, collect, win, make
 buy, purchase | get
-sell
-raise, lift, hoist, elevate | pick up
-lower
-win
-lose
+raise, lift, hoist, elevate | pick up, put up
+lower | drop, take down
 plant, sow
 water, irrigate
-feed
 finish, complete | do
+trample, stomp | step, tread, walk on, crush, squash
+answer | pick up, take, get
+launch, deploy | send, send out, release, fire
 turn, rotate, spin, twist
 wear, put on, equip, don
 remove, take off
 send, transmit, mail, post
-print, print out | make, produce, generate, create
+print, print out, print off | make, produce, generate, create
+"""
+# Verbs that have no synonym here, listed so that none is taken for its neighbour or its opposite.
+_LONE_VERBS = """
+    sell, spend, pay, trade, win, lose, feed, peel, dry, taste, smell, paint, kick, knock, receive, hide, follow, chase
+    watch, count, weigh, replace, spill, abandon, tame, ride, heal, protect, guard, block, bury, melt, freeze, cool
+    sharpen, polish, wrap, tie, fold, shake, lick, pet, dim, orbit, hang, sit, wait, sing, dance, pretend, keep, cast
+    look, listen, point, wave, search, call, shout, write, aim
 """
 
 
@@ -252,7 +307,10 @@ def _verb_key(phrase: str) -> tuple[str, ...]:
     return tuple(map(stem, phrase.split()))
 
 
-SENSES = [(listed(sure), listed(loose)) for sure, _, loose in (s.partition("|") for s in _SENSES.strip().splitlines())]
+SENSES = [
+    (listed(sure), listed(loose))
+    for sure, _, loose in (line.partition("|") for line in [*_SENSES.strip().splitlines(), *listed(_LONE_VERBS)])
+]
 SURE_SENSES: dict[tuple[str, ...], set[int]] = {}
 LOOSE_SENSES: dict[tuple[str, ...], set[int]] = {}
 for _sense, _verbs in enumerate(SENSES):
@@ -262,4 +320,10 @@ for _sense, _verbs in enumerate(SENSES):
 
 VERBS = SURE_SENSES.keys() | LOOSE_SENSES.keys()
 VERB_STEMS = frozenset(verb[0] for verb in VERBS)
-(CONTACT,) = SURE_SENSES[_verb_key("touch")]
+# With a direct object these move it: "move the box" is not "move to the box".
+MOVING_VERBS = frozenset(map(_verb_key, listed("move, walk, run, drive, roll, park, race, rush, drop, swing, land")))
+
+
+def means(verb: tuple[str, ...], *others: str) -> bool:
+    """Whether `verb`, as stems, is a sure synonym of one of `others`."""
+    return any(SURE_SENSES.get(verb, set()) & SURE_SENSES[_verb_key(other)] for other in others)
