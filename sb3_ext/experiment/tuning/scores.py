@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Sequence
+from copy import copy
 from statistics import fmean
 
-from optuna import pruners
+from optuna import Study, pruners
 from optuna.exceptions import ExperimentalWarning
+from optuna.trial import FrozenTrial
 
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.evaluation_results import Evaluation
@@ -23,11 +25,22 @@ def run_score(objective: str, evaluations: Sequence[Evaluation], final: Evaluati
     return {"last": last.score, "best": max(scores), "average": fmean(scores)}[objective]
 
 
+class _LatestMedianPruner(pruners.MedianPruner):
+    """Prunes a trial whose latest report is below the median. Optuna's own spares one that ever reported as much."""
+
+    def prune(self, study: Study, trial: FrozenTrial) -> bool:
+        if (step := trial.last_step) is None:
+            return False
+        latest = copy(trial)
+        latest.intermediate_values = {step: trial.intermediate_values[step]}
+        return super().prune(study, latest)
+
+
 def make_pruner(settings: StudySettings, n_evaluations: int) -> pruners.BasePruner:
     """A step is an evaluation, counted on through a trial's seeds. For Wilcoxon it is a seed."""
     match settings.pruner:
         case "median":
-            return pruners.MedianPruner(settings.n_startup_trials, n_warmup_steps=n_evaluations // 3 + 1)
+            return _LatestMedianPruner(settings.n_startup_trials, n_warmup_steps=n_evaluations // 3 + 1)
         case "halving":
             return pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=4)
         case "hyperband":
