@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# `make lowest` holds torch at this version, since another can be a download of gigabytes.
+# With LOWEST_TORCH= it takes torch's lower bound too.
+LOWEST_TORCH ?= $(shell sed -n 's/^torch==//p' constraints.txt)
 
-.PHONY: demo test lint
+.PHONY: demo test lint lowest
 
 demo: .venv/.runtime
 	$(BIN)/python train.py --algo multihead_dqn --env classic-control --seed 0
@@ -15,6 +18,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lowest:
+	PYTHON=$(PYTHON) .ci/lowest .venv-lowest $(LOWEST_TORCH)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
