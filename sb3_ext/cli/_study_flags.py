@@ -58,6 +58,7 @@ def given_study_settings(args: argparse.Namespace) -> dict[str, Any]:
 def tune_and_report(args: argparse.Namespace) -> int:
     from sb3_ext.experiment.tuning import StudyError, tune
     from sb3_ext.experiment.tuning.best import train_command
+    from sb3_ext.experiment.tuning.settings import StudySettings
 
     config, tracking = config_from_arguments(args), tracking_from_arguments(args)
     fields = type(config.settings).model_fields
@@ -71,6 +72,7 @@ def tune_and_report(args: argparse.Namespace) -> int:
     except StudyError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    print(f"Saved trial {result.finalists[0].trial.number} as {result.best_file}")
-    print(f"Train it with: {shlex.join(train_command(config, result.best_file))}")
+    number, settings = result.finalists[0].trial.number, StudySettings.parse(given_study_settings(args))
+    print(f"Saved trial {number} as {result.best_file}")
+    print(f"Train it with: {shlex.join(train_command(result.best_config, number, settings))}")
     return 0

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 def add_tracking_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Weights & Biases").add_argument
     add("--track", action="store_true", help="log to W&B; offline if there is no API key")
-    add("--wandb-project-name", metavar="NAME", help="default: sb3")
-    add("--wandb-entity", metavar="NAME", help="a user or a team (default: yours)")
-    add("--wandb-group", metavar="NAME", help="default: the study or the seed set")
-    add("-tags", "--wandb-tags", nargs="+", action="extend", metavar="TAG")
+    add("--wandb-project-name", metavar="NAME", help="default: WANDB_PROJECT, or else sb3")
+    add("--wandb-entity", metavar="NAME", help="a user or a team (default: WANDB_ENTITY, or else yours)")
+    add("--wandb-group", metavar="NAME", help="default: WANDB_RUN_GROUP, or else the study or the seed set")
+    add("-tags", "--wandb-tags", nargs="+", action="extend", metavar="TAG", help="added to WANDB_TAGS")
     add("--wandb-video", action="store_true", help="record an episode at each evaluation")
     add("--wandb-no-models", action="store_true", help="upload no models")
 
@@ -26,10 +26,9 @@ def tracking_from_arguments(args: argparse.Namespace) -> "Tracking | None":
     from sb3_ext.experiment.tracking import Tracking
 
     if args.track:
+        place = {"project": args.wandb_project_name, "entity": args.wandb_entity, "group": args.wandb_group}
         return Tracking(
-            project=args.wandb_project_name or "sb3",
-            entity=args.wandb_entity,
-            group=args.wandb_group,
+            **{name: value for name, value in place.items() if value},
             tags=args.wandb_tags or (),
             video=args.wandb_video,
             models=not args.wandb_no_models,

@@ -4,18 +4,22 @@ import secrets
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from statistics import stdev
+from statistics import fmean, stdev
 from typing import NamedTuple
 
+from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.aggregates import AGGREGATES
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.execution import Job, Outcome, Pool, Worker
 from sb3_ext.experiment.execution.rehearsal import rehearse
 from sb3_ext.experiment.folder import RunFolder, env_folder_name
-from sb3_ext.experiment.tracking import Tracking, say_how_to_sync
+from sb3_ext.experiment.ranks import resume_command
+from sb3_ext.experiment.saved_runs import needs_trust
+from sb3_ext.experiment.tracking import Session, Tracking, as_group, say_how_to_sync
 from sb3_ext.parallel.ranks import refuse_ranks
 
 
@@ -39,28 +43,54 @@ def train_seeds(
     _check_seeds(seeds)
     pool = Pool(config, min(workers, len(seeds)), executor, ray_address)
     rehearse(config)
-    if tracking and not tracking.group:
-        tracking = replace(tracking, group=f"{env_folder_name(config.env)}__{config.algo}__{secrets.token_hex(3)}")
+    if tracking:
+        group = tracking.group or as_group(f"{env_folder_name(config.env)}__{config.algo}__{secrets.token_hex(3)}")
+        tracking = replace(tracking, group=group, tags=tracking.all_tags())  # a Ray node has another environment
+    of_each = replace(tracking, id=None) if tracking and len(seeds) > 1 else tracking
     shared = pool.config if pool.is_in_process else pool.config.with_settings(verbose=0, progress=False)
     runs: dict[int, SeedRun] = {}
+    folders: list[Path] = []
     in_order = threading.Lock()
 
     def train(worker: Worker, seed: int) -> None:
         with in_order:
-            folder = RunFolder.reserve(config).path
+            folders.append(folder := RunFolder.reserve(config).path)
             if config.settings.verbose > 0:
                 print(f"seed {seed}: {config.n_timesteps:,} steps in {folder}", flush=True)
-        outcome = pool.run_with_retry(worker, Job(shared.with_settings(seed=seed), folder, tracking))
+        outcome = pool.run_with_retry(worker, Job(shared.with_settings(seed=seed), folder, of_each))
         if outcome.has_broken_env:
             raise InputError(outcome.error)
         runs[seed] = SeedRun(seed, folder, outcome)
         if outcome.error:
-            print(f"seed {seed} {outcome.status}: {outcome.error}", file=sys.stderr, flush=True)
+            hint = _resume_hint(RunFolder(folder, config.env)) if outcome.full_disk else ""
+            print(f"seed {seed} {outcome.status}: {outcome.error}{hint}", file=sys.stderr, flush=True)
 
-    with pool:
-        pool.for_each(seeds, train)
-    say_how_to_sync((run.folder, "") for run in runs.values())
+    try:
+        with pool:
+            pool.for_each(seeds, train)
+        if tracking and tracking.id and len(seeds) > 1:
+            _log_summary(tracking, folders[0], list(runs.values()))
+    finally:
+        say_how_to_sync((folder, "") for folder in folders)
     return [runs[seed] for seed in seeds]
+
+
+def _resume_hint(folder: RunFolder) -> str:
+    if not checkpoints_in(folder.checkpoints):
+        return ""
+    with suppress(InputError):  # a folder that came back from Ray only in part
+        return f" Continue with: {resume_command(folder, 1)}{' --trust' * needs_trust(folder)}"
+    return ""
+
+
+def _log_summary(tracking: Tracking, folder: Path, runs: Sequence[SeedRun]) -> None:
+    """The run that `tracking.id` names stands for the whole set. A sweep reads its metric there."""
+    session = Session(replace(tracking, job_type="summary"), folder, {"seeds": sorted(run.seed for run in runs)})
+    finals = [run.outcome.final for run in runs if run.outcome.final]
+    if finals:
+        score, mean_return = fmean(each.score for each in finals), fmean(each.mean_return for each in finals)
+        session.log({"final/score": score, "final/mean_reward": mean_return, "final/n_seeds": len(finals)})
+    session.finish(failed=not finals)
 
 
 def _check_seeds(seeds: Sequence[int]) -> None:

@@ -1,5 +1,6 @@
 """One run as a piece of work that can be sent to another process, and what comes of it."""
 
+import errno
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,8 @@ from sb3_ext.experiment.evaluation_results import Evaluation
 from sb3_ext.experiment.folder import RunFolder
 from sb3_ext.experiment.run import Run
 from sb3_ext.experiment.tracking import Tracking, track
+
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Outcome:
     final: Evaluation | None = None
     error: str = ""  # a message, or for a fault in someone's code its traceback
     has_broken_env: bool = False
+    full_disk: OSError | None = None  # the cause, if the run failed for want of space and through no fault of its own
 
 
 class Supervisor:
@@ -60,13 +64,13 @@ def _build_and_train(job: Job, supervisor: Supervisor) -> Outcome:
         else:
             run = Run(job.config, job.folder)
     except Exception as error:
-        supervisor.judge(outcome := _failure(error))
+        supervisor.judge(outcome := failure(error, job))
         return outcome
     with track(run, job.tracking) as tracker:
         try:
             result = run.train(writers=[tracker], on_evaluation=lambda _, evaluation: supervisor.goes_on(evaluation))
         except Exception as error:
-            outcome = _failure(error)
+            outcome = failure(error, job)
         else:
             evaluations = [evaluation for _, evaluation in result.evaluations]
             outcome = Outcome("finished" if result.status == "finished" else "stopped", evaluations, result.final)
@@ -74,9 +78,25 @@ def _build_and_train(job: Job, supervisor: Supervisor) -> Outcome:
     return outcome
 
 
-def _failure(error: Exception) -> Outcome:
+def full_disk_behind(error: BaseException | None) -> OSError | None:
+    """The lack of space that `error` comes from, if it does. torch and others raise an error of their own over it."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in _NO_SPACE:
+            return error
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def failure(error: Exception, job: Job) -> Outcome:
+    if cause := full_disk_behind(error):
+        full_disk = OSError(cause.errno, cause.strerror, str(job.folder))
+        return Outcome("failed", error=no_space_message(full_disk, job.folder), full_disk=full_disk)
     if isinstance(error, NonFiniteError):
         return Outcome("diverged", error=str(error))
     if isinstance(error, InputError):
         return Outcome("failed", error=str(error), has_broken_env=isinstance(error, BrokenEnvError))
     return Outcome("failed", error=traceback.format_exc())
+
+
+def no_space_message(error: OSError, folder: Path) -> str:
+    return f"no space left to write in {error.filename or folder} ({error.strerror})."

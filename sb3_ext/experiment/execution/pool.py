@@ -1,5 +1,6 @@
 """A set of workers, each driven by a thread of the driver, so that what uses them is plain sequential code."""
 
+import logging
 import signal
 import threading
 from collections import deque
@@ -18,12 +19,14 @@ from sb3_ext.experiment.execution.processes import ProcessWorker
 from sb3_ext.experiment.execution.ray_cluster import RayWorker, ray_session
 from sb3_ext.experiment.execution.workers import Worker, WorkerLostError
 
+logger = logging.getLogger("sb3_ext")
+
 T = TypeVar("T")
 MAX_WORKERS = 1024
 
 
 class Pool:
-    """One local worker is the driver's own process. `config` is the given one with a worker's share of the threads."""
+    """One local worker is the driver's own process. `config` is the given one with a worker's threads and device."""
 
     def __init__(
         self, config: RunConfig, workers: int = 1, executor: str = "process", ray_address: str | None = None
@@ -34,7 +37,8 @@ class Pool:
         threads = config.settings.num_threads
         if threads <= 0:
             threads = 1 if self._is_on_ray else max(torch.get_num_threads() // workers, 1)
-        self.config = config.with_settings(num_threads=threads)
+        device = _actors_device(config.settings.device) if self._is_on_ray else config.settings.device
+        self.config = config.with_settings(num_threads=threads, device=device)
         self._workers = [self._new_worker() for _ in range(workers)]
         self.stopping = threading.Event()
 
@@ -117,6 +121,14 @@ class Pool:
             if self.stopping.is_set():
                 raise
             return Outcome("failed", error=f"{error}, on the second attempt too")
+
+
+def _actors_device(device: str) -> str:
+    """Ray shows an actor only the GPU that it has given it, as number 0."""
+    if not device.startswith("cuda:") or device == "cuda:0":
+        return device
+    logger.warning(f"--device {device}: Ray chooses each worker's GPU. CUDA_VISIBLE_DEVICES limits its choice.")
+    return "cuda:0"
 
 
 def _check(config: RunConfig, workers: int, executor: str, ray_address: str | None) -> None:

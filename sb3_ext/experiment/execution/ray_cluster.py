@@ -3,11 +3,10 @@
 import io
 import logging
 import os
-import shutil
 import threading
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,11 +18,15 @@ from unittest.mock import patch
 import cloudpickle
 
 from sb3_ext.errors import InputError
-from sb3_ext.experiment.execution.jobs import Job, Outcome, Supervisor
+from sb3_ext.experiment.execution.jobs import Job, Outcome, Supervisor, failure
 from sb3_ext.experiment.execution.workers import DONE, Worker, WorkerLostError, serve, supervise
 
 # Despite its name, this switch works on Linux too. Off, Ray takes 127.0.0.1 for its address and looks for no route out.
 _LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_PRIVATE_CHANGES = {
+    "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
+    "ray._private.node.Node.start_api_server": lambda *args, **kwargs: None,
+}
 
 
 @contextmanager
@@ -40,13 +43,7 @@ def ray_session(address: str | None, n_cpus: int) -> Iterator[None]:
     try:
         if address == "local":
             with _confined_to_this_machine():
-                ray.init(
-                    "local",
-                    num_cpus=n_cpus,
-                    include_dashboard=False,
-                    logging_level=logging.WARNING,
-                    _node_ip_address="127.0.0.1",
-                )
+                _start_local_ray(n_cpus)
                 yield
         else:
             try:
@@ -64,12 +61,38 @@ def _confined_to_this_machine() -> Iterator[None]:
 
     No option leaves that process out. If Ray renames what is patched here, starting fails rather than goes ahead.
     """
-    with (
-        patch.dict(os.environ, _LOCAL_ONLY),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        patch("ray._private.node.Node.start_api_server"),
-    ):
+    with ExitStack() as changes:
+        changes.enter_context(patch.dict(os.environ, _LOCAL_ONLY))
+        for name, value in _PRIVATE_CHANGES.items():
+            try:
+                changes.enter_context(patch(name, value))
+            except (AttributeError, ImportError) as error:
+                raise _cannot_start(f"it has no {name}") from error
         yield
+
+
+def _start_local_ray(n_cpus: int) -> None:
+    import ray
+
+    try:
+        ray.init(
+            "local",
+            num_cpus=n_cpus,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            _node_ip_address="127.0.0.1",
+        )
+    except (TypeError, RuntimeError) as error:  # as for a keyword that it does not know
+        raise _cannot_start(str(error)) from error
+
+
+def _cannot_start(reason: str) -> InputError:
+    import ray
+
+    return InputError(
+        f"cannot start Ray {ray.__version__} on loopback alone: {reason}. "
+        "Start a Ray yourself and give --ray-address, or use --executor process."
+    )
 
 
 class RayWorker(Worker):
@@ -87,8 +110,12 @@ class RayWorker(Worker):
                 raise WorkerLostError("the worker was stopped")
             actor = self._actor = self._actor or ray.remote(**self._resources)(_Actor).remote()  # type: ignore[call-overload]
         outcome, files = supervise(job, supervisor, partial(self._exchange, actor))
-        with zipfile.ZipFile(io.BytesIO(files)) as archive:
-            archive.extractall(job.folder)
+        try:
+            with zipfile.ZipFile(io.BytesIO(files)) as archive:
+                archive.extractall(job.folder)
+        except OSError as error:
+            if not (outcome := failure(error, job)).full_disk:
+                raise
         return outcome
 
     def _exchange(self, actor: Any, message: Any) -> Any:
@@ -144,4 +171,8 @@ class _Actor:
         with TemporaryDirectory() as scratch:
             (folder := Path(scratch, "run")).mkdir()
             outcome = serve((replace(job, folder=folder), specs), self._ask)
-            return outcome, Path(shutil.make_archive(str(folder), "zip", folder)).read_bytes()
+            # In memory, since the node's disk may be full.
+            with zipfile.ZipFile(files := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+                for path in filter(Path.exists, folder.rglob("*")):
+                    archive.write(path, path.relative_to(folder))
+            return outcome, files.getvalue()

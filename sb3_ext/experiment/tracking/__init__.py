@@ -3,6 +3,6 @@
 from sb3_ext.experiment.tracking.callback import WandbCallback
 from sb3_ext.experiment.tracking.runs import recorded_tracking, track
 from sb3_ext.experiment.tracking.session import Session, say_how_to_sync
-from sb3_ext.experiment.tracking.settings import Tracking
+from sb3_ext.experiment.tracking.settings import Tracking, as_group
 
-__all__ = ["Session", "Tracking", "WandbCallback", "recorded_tracking", "say_how_to_sync", "track"]
+__all__ = ["Session", "Tracking", "WandbCallback", "as_group", "recorded_tracking", "say_how_to_sync", "track"]

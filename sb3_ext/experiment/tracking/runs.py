@@ -21,7 +21,7 @@ from sb3_ext.experiment.plain_data import plain
 from sb3_ext.experiment.run import Run
 from sb3_ext.experiment.scoring import task_scales
 from sb3_ext.experiment.tracking.session import Session
-from sb3_ext.experiment.tracking.settings import Tracking
+from sb3_ext.experiment.tracking.settings import LONGEST_JOB_TYPE, Tracking, as_group
 from sb3_ext.experiment.tracking.writer import WandbWriter, weights_of
 from sb3_ext.experiment.video import recorded
 from sb3_ext.storage.randomness import separate_randomness
@@ -57,12 +57,21 @@ def recorded_tracking(folder: RunFolder) -> Tracking | None:
     if (stored := folder.read_record().get("wandb")) is None:
         return None
     try:
-        tracking = Tracking(**stored)
-        if not re.fullmatch(r"[\w-]+", tracking.id or ""):  # it becomes part of a path
+        tracking = Tracking(**_within_limits(stored))
+        if not re.fullmatch(r"[^/\\\x00-\x1f]+", tracking.id or ""):  # it becomes part of a path
             raise ValueError(f"{tracking.id!r} is not an id")
     except (TypeError, ValueError) as error:
         raise InputError(f"{folder.path}: the W&B entry in run.json is damaged: {error}") from error
     return tracking
+
+
+def _within_limits(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run that was recorded offline may have been given more than the server takes."""
+    group, job_type = dict(stored).get("group"), dict(stored).get("job_type")
+    return stored | {
+        "group": group and as_group(group),
+        "job_type": job_type[:LONGEST_JOB_TYPE] if job_type else "train",
+    }
 
 
 def resolved_config(config: RunConfig) -> dict[str, Any]:
@@ -81,7 +90,7 @@ class _RunTracker(WandbWriter, Tracker):
         super().__init__(Session(self._tracking, run.folder.path, resolved_config(config)))
         if self.session.is_open:
             with self.session.guarded("note its id in run.json"):
-                run.folder.update_record(wandb=plain(asdict(replace(self._tracking, id=self.session.id))))
+                run.folder.update_record(wandb=plain(asdict(self.session.continuing(self._tracking))))
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         if not (self.session.is_open and key_values.keys() & {"eval/score", "final/score"}):

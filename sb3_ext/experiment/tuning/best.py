@@ -8,8 +8,12 @@ from optuna.trial import FrozenTrial
 
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.config.documents import PYTHON_OBJECT, dump_yaml
+from sb3_ext.experiment.tuning.entry_values import EntryValues
 from sb3_ext.experiment.tuning.finalists import Finalist
 from sb3_ext.experiment.tuning.runs import StudyRuns
+from sb3_ext.experiment.tuning.settings import StudySettings
+from sb3_ext.experiment.tuning.storage import without_password
+from sb3_ext.experiment.tuning.stored_trials import foreign_name
 from sb3_ext.storage.atomic import atomic_write
 
 _OBJECTIVES = {
@@ -30,11 +34,11 @@ def write_best(winner: Finalist, config: RunConfig, runs: StudyRuns, path: Path)
         f"In-study score: {trial.value!r} ({_by_seed(seeds, scores)})",
         f"Fresh-seed score: {winner.fresh_score!r} ({fresh})" if fresh else "Fresh-seed score: not measured",
         f"This repeats seed {seeds[0]} exactly, with the same library versions on the same kind of processor:",
-        f"  {shlex.join(_exact_command(as_run, path))}",
+        f"  {shlex.join([*train_command(config, trial.number, settings), *_exact_flags(as_run)])}",
     ]
     entry = dump_yaml({config.env: config.hyperparams})
     if PYTHON_OBJECT in entry:
-        notes.append(f"Your Python config's objects cannot be written here. Train with --trial-id {trial.number}.")
+        notes.append("Your Python config's objects cannot be written here, so this file is only for reading.")
     with atomic_write(path) as file:
         comments = "".join(f"# {line}\n" for note in notes for line in note.splitlines())
         file.write((comments + entry).encode(errors="replace"))
@@ -44,14 +48,32 @@ def _by_seed(seeds: Sequence[int], scores: Sequence[float | None]) -> str:
     return ", ".join(f"seed {seed}: {score!r}" for seed, score in zip(seeds, scores, strict=True))
 
 
-def train_command(config: RunConfig, best_file: Path) -> list[str]:
+def train_command(config: RunConfig, number: int, settings: StudySettings) -> list[str]:
+    """The command that trains the winner, which is trial `number` and has `config`."""
     packages = ["--gym-packages", *config.settings.gym_packages] if config.settings.gym_packages else []
-    return ["sb3-ext", "train", "--algo", config.algo, "--env", config.env, *packages, "-conf", str(best_file)]
+    words = ["sb3-ext", "train", "--algo", config.algo, "--env", config.env, *packages]
+    if PYTHON_OBJECT in dump_yaml(config.hyperparams):
+        return words + _stored_trial_flags(config, number, settings)
+    return [*words, "-conf", str(settings.folder(config) / "best.yml")]
 
 
-def _exact_command(config: RunConfig, best_file: Path) -> list[str]:
+def _stored_trial_flags(config: RunConfig, number: int, settings: StudySettings) -> list[str]:
+    """YAML cannot hold a Python config's objects, so they come from that config, and the rest from the storage."""
+    flags = {
+        "-conf": config.conf_file,
+        "-f": config.settings.log_folder,
+        "--study-name": settings.study_name,
+        "--storage": settings.storage and without_password(settings.storage),
+        "--trial-id": str(number),
+    }
+    overridden = [EntryValues(config).get(key) for key in config.pinned - {"search"}]
+    needs_trust = foreign_name(overridden, own=None if "search" in config.pinned else config.search) is not None
+    return [word for flag, value in flags.items() if value for word in (flag, value)] + ["--trust"] * needs_trust
+
+
+def _exact_flags(config: RunConfig) -> list[str]:
     """Every flag on which a score depends. On torch's path the thread count can change the order of sums."""
-    settings, words = config.settings, train_command(config, best_file)
+    settings, words = config.settings, []
     names = ["seed", "num_threads", "eval_freq", "eval_episodes"]
     for name in ("n_eval_envs", "device", "vec_env", "trained_agent"):
         if getattr(settings, name) != type(settings).model_fields[name].default:

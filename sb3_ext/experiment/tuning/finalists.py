@@ -53,6 +53,8 @@ def _run_missing(wanted: list[tuple[FrozenTrial, int]], ledger: Ledger, runs: St
     def run(worker: Worker, item: tuple[FrozenTrial, int]) -> None:
         trial, seed = item
         outcome = pool.run_with_retry(worker, runs.finalist(trial.number, trial.params, ledger.config_of(trial), seed))
+        if outcome.full_disk:  # to go on would rank this finalist last
+            raise outcome.full_disk
         if outcome.error:
             print(f"Trial {trial.number} {outcome.status} on seed {seed}: {outcome.error}", file=sys.stderr, flush=True)
         if outcome.status != "failed":  # a fault may be mended, and the run is then tried again

@@ -23,6 +23,7 @@ from sb3_ext.experiment.tuning.space import Space
 from sb3_ext.experiment.tuning.storage import Storage
 
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}  # any other outcome is FAIL
+_STOPPED = ".stopped-"  # and an owner: a file in the study's folder
 
 
 def counts(trial: FrozenTrial) -> bool:
@@ -39,6 +40,7 @@ class Ledger:
         self._backend, self._locks, self._space, self._settings = storage.backend, storage.locks, space, settings
         self._name, self._owner = settings.name(space.config), uuid.uuid4().hex
         self._locks.try_acquire(self._owner)  # held for as long as this command lives
+        self._folder = settings.folder(space.config)
         self.is_exhausted = False
         with self.exclusively("trials"):
             self.study = optuna.create_study(
@@ -102,10 +104,17 @@ class Ledger:
         return trial
 
     def _bury_the_abandoned(self) -> None:
+        stopped = {path.name.removeprefix(_STOPPED): path for path in self._folder.glob(f"{_STOPPED}*")}
         for trial in self.trials:
-            if trial.state == TrialState.RUNNING and self._locks.is_free(trial.user_attrs.get("owner", "nobody")):
+            if trial.state != TrialState.RUNNING:
+                continue
+            if (owner := trial.user_attrs.get("owner", "nobody")) in stopped:
+                self._end(trial.number, "interrupted", run_again=True)
+            elif self._locks.is_free(owner):
                 again = "owner" in trial.user_attrs and not trial.user_attrs.get("last_chance")
                 self._end(trial.number, "killed", error="the command that ran it was killed", run_again=again)
+        for path in stopped.values():
+            path.unlink(missing_ok=True)
 
     def has_running_trials(self) -> bool:
         return any(trial.state == TrialState.RUNNING for trial in self.trials)
@@ -123,10 +132,18 @@ class Ledger:
             self._backend.set_trial_state_values(trial_id, state, None if value is None else [value])
 
     def release_own_trials(self) -> None:
-        """After an interruption. They are run again when the study continues, and that is no second chance."""
-        for trial in self.trials:
-            if trial.state == TrialState.RUNNING and trial.user_attrs.get("owner") == self._owner:
-                self.finish(trial.number, "interrupted", run_again=True)
+        """After an interruption. They are run again when the study continues, and that is no second chance.
+
+        If the storage cannot take that, an empty file, which fits on a full disk, tells the next command.
+        """
+        try:
+            for trial in self.trials:
+                if trial.state == TrialState.RUNNING and trial.user_attrs.get("owner") == self._owner:
+                    self.finish(trial.number, "interrupted", run_again=True)
+        except Exception:
+            with suppress(OSError):
+                (self._folder / f"{_STOPPED}{self._owner}").touch()
+            raise
 
 
 def _first_owed(trials: Sequence[FrozenTrial]) -> FrozenTrial | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.execution import Job
-from sb3_ext.experiment.tracking import Tracking
+from sb3_ext.experiment.tracking import Tracking, as_group
 from sb3_ext.experiment.tuning.settings import StudySettings
 
 
@@ -54,6 +54,7 @@ class StudyRuns:
             tracking,
             name=f"{kind}-{number}-seed-{seed}",
             job_type=kind,
+            id=None,
             models=tracking.models and kind == "finalist",
             config=tracking.config | {"trial": number, "params": params},
         )
@@ -62,8 +63,9 @@ class StudyRuns:
         name, tracking = self.settings.name(self.config), self.tracking
         return tracking and replace(
             tracking,
-            group=tracking.group or name,
-            name=f"{name}-summary",
+            group=tracking.group or as_group(name),
+            tags=tracking.all_tags(),  # a Ray node has another environment
+            name=tracking.name or f"{name}-summary",
             job_type="summary",
             config=tracking.config | {"study": name},
         )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import optuna
@@ -66,7 +67,9 @@ def _parse(location: str) -> Path | sqlalchemy.URL:
         raise InputError(f"--storage: expected {_FORMS}")
     if location.count("@") > 1:
         raise InputError("--storage: write an @ in a user name or password as %40")
-    url = url.set(drivername="postgresql") if url.drivername == "postgres" else url
+    if "+" not in url.drivername:  # SQLAlchemy's default is psycopg2 in 2.0, and psycopg 3 from 2.1
+        driver = "psycopg2" if find_spec("psycopg2") and not find_spec("psycopg") else "psycopg"
+        url = url.set(drivername=f"postgresql+{driver}")
     return url.update_query_dict({"connect_timeout": "10", **url.query})
 
 
@@ -74,6 +77,14 @@ def _shown(target: Path | sqlalchemy.URL) -> str:
     if isinstance(target, Path):
         return str(target) if target.suffix == ".log" else f"sqlite:///{target}"
     return target.set(query={}).render_as_string(hide_password=True)
+
+
+def without_password(location: str) -> str:
+    """`location` for a command that is printed or stored. PostgreSQL then reads PGPASSWORD or ~/.pgpass."""
+    if isinstance(_parse(location), Path):
+        return location
+    url = sqlalchemy.make_url(location).difference_update_query(["password", "sslpassword"])
+    return str(sqlalchemy.URL.create(url.drivername, url.username, None, url.host, url.port, url.database, url.query))
 
 
 def _connect(target: Path | sqlalchemy.URL, location: str | None, resources: ExitStack) -> tuple[BaseStorage, Locks]:

@@ -27,15 +27,36 @@ def trial_config(
     """Everything that the trial trained with, in place of the entry of `config`. What `config` pins still holds."""
     settings = StudySettings.parse({"storage": storage, "study_name": study_name})
     entry = parse_document(_stored_entry(config, settings, number), f"trial {number}").data
-    entry = {key: config.hyperparams.get(key) if PYTHON_OBJECT in str(value) else value for key, value in entry.items()}
-    if not config.settings.trust:
-        own = set(_texts(plain([config.hyperparams, config.search])))
-        for text in _texts(plain(entry)):
-            if text not in own and not _HARMLESS.fullmatch(text):
-                raise UntrustedError(f"trial {number} names {text!r}, which your config does not")
+    entry = _with_own_objects(entry, config.hyperparams, f"trial {number} has a Python object at ")
+    if not config.settings.trust and (name := foreign_name(entry, own=[config.hyperparams, config.search])):
+        raise UntrustedError(f"trial {number} names {name!r}, which your config does not")
     values = EntryValues(config)
     pinned = {key: values.get(key) for key in config.pinned - {"search"}}
     return replace(config, hyperparams=entry, origins={}, pinned=frozenset()).with_overrides(pinned)
+
+
+def foreign_name(data: Any, own: Any) -> str | None:
+    """A text in `data` that may name a module, a file or an address, and is not in `own`."""
+    known = set(_texts(plain(own)))
+    return next((text for text in _texts(plain(data)) if text not in known and not _HARMLESS.fullmatch(text)), None)
+
+
+def _with_own_objects(stored: Any, own: Any, where: str) -> Any:
+    """`stored` with each Python object taken from the same place in `own`. The values beside it stay the trial's."""
+    if PYTHON_OBJECT not in str(stored):
+        return stored
+    if stored == PYTHON_OBJECT and own is not None:
+        return own
+    if isinstance(stored, dict) and isinstance(own, dict):
+        if PYTHON_OBJECT in stored:  # a class as the key of its arguments
+            objects = (key for key in own if plain(key) == PYTHON_OBJECT)
+            stored = {next(objects, key) if key == PYTHON_OBJECT else key: value for key, value in stored.items()}
+        if PYTHON_OBJECT not in stored:
+            return {key: _with_own_objects(value, own.get(key), f"{where}{key}.") for key, value in stored.items()}
+    elif isinstance(stored, list | tuple) and isinstance(own, list | tuple) and len(stored) == len(own):
+        pairs = enumerate(zip(stored, own, strict=True))
+        return type(stored)(_with_own_objects(*pair, f"{where}{index}.") for index, pair in pairs)
+    raise InputError(f"{where[:-1]}, which your config lacks. Give the study's Python config with -conf.")
 
 
 def _stored_entry(config: RunConfig, settings: StudySettings, number: int) -> str:

@@ -11,8 +11,8 @@ from sb3_ext.experiment.tuning.table import Table
 def log_summary(
     tracking: Tracking, folder: Path, identity: dict[str, Any], table: Table, facts: dict[str, Any], plots: list[Path]
 ) -> None:
-    """It has the study's id, so a study that is continued has one summary still."""
-    session = Session(replace(tracking, id=identity["id"]), folder, identity, axis="trial")
+    """Unless it is given an id it has the study's, so a study that is continued has one summary still."""
+    session = Session(replace(tracking, id=tracking.id or identity["id"]), folder, identity, axis="trial")
     header, *rows = table
     best = float("-inf")
     for trial in (dict(zip(header, row, strict=True)) for row in rows):

@@ -31,16 +31,18 @@ class _Trial(Supervisor):
         self.scores: list[float] = []
         self.outcome, self.error = "running", ""
         self.value: float | None = None
-        self.refusal: InputError | None = None
+        self.refusal: Exception | None = None  # stops the study, and is not held against this trial
 
     def goes_on(self, evaluation: Evaluation) -> bool:
         self._evaluations.append(evaluation)
-        step = len(self._evaluations)
         try:
-            score = run_score(self._settings.objective, self._evaluations)
-        except InputError as error:
+            return self._survives(step=len(self._evaluations))
+        except Exception as error:  # the objective's or the storage's, which the run must not take for its own
             self.refusal = error
             return False
+
+    def _survives(self, step: int) -> bool:
+        score = run_score(self._settings.objective, self._evaluations)
         if self.scores or self._settings.pruner == "wilcoxon" or step > self._per_run:
             return True
         self.value = score
@@ -50,7 +52,8 @@ class _Trial(Supervisor):
         if outcome.has_broken_env:
             self.refusal = InputError(outcome.error)
         if outcome.error:
-            self.outcome, self.error, self.value = outcome.status, outcome.error, None
+            self.outcome = "interrupted" if outcome.full_disk else outcome.status
+            self.error, self.value = outcome.error, None
         elif self.outcome == "running" and not self.refusal:  # a callback of the user's may have stopped the run
             self._count(outcome)
         return {"trial/state": self.outcome, "trial/value": self.value}
@@ -106,10 +109,11 @@ class TrialLoop:
         config, seeds = self._ledger.config_of(trial), self._runs.settings.seeds(self._ledger.seed)
         try:
             for seed in seeds:
-                if watched.outcome == "running":
-                    worker.run(self._runs.trial(trial.number, trial.params, config, seed), watched)
-                if watched.refusal:
-                    raise watched.refusal
+                if watched.outcome != "running":
+                    break
+                outcome = worker.run(self._runs.trial(trial.number, trial.params, config, seed), watched)
+                if error := watched.refusal or outcome.full_disk:
+                    raise error
         except WorkerLostError as error:
             if self._pool.stopping.is_set():
                 return

@@ -2,7 +2,10 @@
 
 import json
 import logging
+import shlex
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,7 @@ from optuna.trial import FrozenTrial
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.execution import Pool
+from sb3_ext.experiment.execution.jobs import full_disk_behind, no_space_message
 from sb3_ext.experiment.execution.rehearsal import rehearse
 from sb3_ext.experiment.folder import STUDY_RECORD
 from sb3_ext.experiment.tracking import Tracking, say_how_to_sync
@@ -59,7 +63,7 @@ def tune(
     space = fit_space(pool.config)
     rehearse(config)
     runs = StudyRuns(pool.config, study_settings, tracking)
-    with open_storage(study_settings.storage, runs.folder) as storage:
+    with _reporting_the_end(runs), open_storage(study_settings.storage, runs.folder) as storage:
         ledger = Ledger(storage, space, study_settings)
         _introduce(ledger, runs, space, storage.shown)
         try:
@@ -77,6 +81,21 @@ def tune(
     return result
 
 
+@contextmanager
+def _reporting_the_end(runs: StudyRuns) -> Iterator[None]:
+    """A full disk becomes one message. However the study ends, what W&B has recorded offline is named."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if not (cause := full_disk_behind(error)):
+            raise
+        advice = "No trial is used up: free some space, and the same command continues."
+        raise StudyError(f"{no_space_message(cause, runs.folder)} {advice}") from error
+    finally:
+        if runs.tracking:
+            say_how_to_sync([(runs.folder, ""), *runs.run_patterns()])
+
+
 def _introduce(ledger: Ledger, runs: StudyRuns, space: Space, storage: str) -> None:
     try:
         _claim_folder(ledger, runs)
@@ -87,7 +106,7 @@ def _introduce(ledger: Ledger, runs: StudyRuns, space: Space, storage: str) -> N
         print(
             f"Study {ledger.study.study_name}: {n_done} of {runs.settings.n_trials} trials done, "
             f"{runs.config.n_timesteps:,} steps a run, seed {ledger.seed}, in {runs.folder}\n"
-            f"Searching {', '.join(space.dimensions)}\nWatch it with: optuna-dashboard {storage}",
+            f"Searching {', '.join(space.dimensions)}\nWatch it with: optuna-dashboard {shlex.quote(storage)}",
             flush=True,
         )
 
@@ -130,4 +149,3 @@ def _report(result: StudyResult, ledger: Ledger, runs: StudyRuns, space: Space) 
         print(finalist_table(result.finalists, result.trials))
     if tracking := runs.summary_tracking():
         log_summary(tracking, folder, stored_identity(ledger.study), table, facts, plots)
-        say_how_to_sync([(folder, ""), *runs.run_patterns()])

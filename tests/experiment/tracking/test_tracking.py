@@ -5,7 +5,9 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import gymnasium
 import numpy as np
@@ -18,7 +20,9 @@ from wandb.util import get_core_path
 
 import sb3_ext
 from sb3_ext.cli import main
+from sb3_ext.errors import InputError
 from sb3_ext.experiment.folder import RunFolder
+from sb3_ext.experiment.tracking import Session, Tracking, recorded_tracking, starting
 from tests.experiment.tuning.studies import PAID, breaking, entry_file
 
 
@@ -124,6 +128,7 @@ def test_a_resumed_run_keeps_its_id_and_a_seed_set_shares_a_group(tmp_path):
     begun, resumed, other = recorded(tmp_path)
     assert begun.run["run_id"] == resumed.run["run_id"] != other.run["run_id"]
     assert begun.run["run_group"] == resumed.run["run_group"] == other.run["run_group"] != ""
+    assert begun.run["resume"] and resumed.run["resume"]  # so that neither is synced over the other
     assert (resumed.series("final/score"), resumed.uploaded) == ([(8, 0.5)], set())
 
 
@@ -181,3 +186,130 @@ def test_the_callback_logs_a_plain_learn_call(tmp_path):
     assert (run.run["project"], run.run["config"]["update"]["n_steps"], run.uploaded) == ("mine", 2, {"model.zip"})
     logged = json.dumps(run.of("history"))
     assert "mine/histogram" in logged and "mine/image" in logged and "mine/private" not in logged
+
+
+@pytest.fixture
+def variables(monkeypatch):
+    """Sets W&B's environment variables, which its client reads once."""
+
+    def set_all(**values):
+        wandb.teardown()
+        for name, value in values.items():
+            monkeypatch.setenv(f"WANDB_{name.upper()}", value)
+
+    yield set_all
+    wandb.teardown()
+
+
+def learn(callback):
+    model = sb3_ext.A2C("MlpPolicy", gymnasium.make(PAID), n_steps=2, policy_kwargs={"net_arch": []})
+    model.learn(2, callback=callback, log_interval=1)
+
+
+def test_wandbs_variables_hold_unless_a_flag_is_given(tmp_path, variables):
+    variables(project="p", entity="e", tags="a,b", run_group="g", name="n", job_type="j", run_id="my run.1")
+    assert main(command(tmp_path, "train", "--wandb-no-models")) == 0
+    assert main(["resume", str(tmp_path / "a2c" / "toy-Paid-v0_1"), "-n", "8", "--trust"]) == 0
+    assert main(command(tmp_path, "train", "--wandb-no-models --wandb-project-name q --wandb-group h -tags b c")) == 0
+    keys = ("project", "entity", "run_group", "display_name", "job_type", "run_id")
+    assert [([each.run[key] for key in keys], each.run["tags"][:-1]) for each in recorded(tmp_path)] == [
+        *[(["p", "e", "g", "n", "j", "my run.1"], ["a", "b"])] * 2,
+        (["q", "e", "h", "n", "j", "my run.1"], ["a", "b", "c"]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("setting", "variable", "value"),
+    [
+        ("group", "RUN_GROUP", "g" * 129),
+        ("job_type", "JOB_TYPE", "j" * 65),
+        ("project", "PROJECT", "a/b"),
+        ("id", "RUN_ID", "a:b"),
+        ("tags", "TAGS", "t" * 65),
+    ],
+)
+def test_what_wandb_would_refuse_is_refused_at_once(monkeypatch, setting, variable, value):
+    with pytest.raises(InputError, match=setting.replace("_", " ")):
+        Tracking(**{setting: [value] if setting == "tags" else value})
+    monkeypatch.setenv(f"WANDB_{variable}", value)
+    with pytest.raises(InputError, match=setting.replace("_", " ")):
+        Tracking()
+
+
+def test_a_long_name_is_cut_to_a_group_that_wandb_takes(tmp_path):
+    name = "s" * 200
+    assert main(command(tmp_path, "tune", f"--n-trials 1 --finalists 0 --no-optim-plots --study-name {name}")) == 0
+    (group,) = {each.run["run_group"] for each in recorded(tmp_path)}
+    assert len(group) == 128 and group.startswith("s" * 100)
+    folder = RunFolder.open(tmp_path / "studies" / name / "trials" / "trial_0")
+    folder.update_record(wandb=folder.read_record()["wandb"] | {"group": name})  # as it was once stored
+    assert recorded_tracking(folder).group == group
+
+
+@pytest.mark.parametrize("sweep", [{}, {"sweep_id": "sweep"}])
+def test_seeds_and_trials_have_runs_of_their_own_and_the_named_run_gets_their_result(tmp_path, variables, sweep):
+    variables(run_id="named", project="mine", **sweep)
+    flags = "--n-trials 2 --n-evaluations 1 --finalists 0 --no-optim-plots"
+    assert main(command(tmp_path, "train", "--seeds 0 1 --wandb-no-models")) == 0
+    assert main(command(tmp_path, "tune", flags, search={"gamma": [0.8, 0.9]})) == 0
+    runs = recorded(tmp_path)
+    of_seeds, of_study = (each for each in runs if each.run["run_id"] == "named")
+    assert [score for _, score in of_seeds.series("final/score")] == [0.5]
+    assert of_study.summary["best"]["score"] == 0.5
+    assert len({each.run["run_id"] for each in runs}) == len(runs) - 1 == 5
+    assert {each.run["project"] for each in runs} == {"mine"}
+    assert [each.run["run_id"] for each in runs if each.run.get("sweep_id")] == ["named"] * 2 * len(sweep)
+
+
+@pytest.mark.parametrize(("sweep", "settings"), [({}, {}), ({"run_id": "named", "sweep_id": "sweep"}, {"name": "n"})])
+def test_the_callback_logs_to_the_users_open_run_and_leaves_it_open(tmp_path, variables, sweep, settings):
+    variables(**sweep)
+    with wandb.init(dir=tmp_path, config={"n_steps": "mine"}) as run:
+        learn(sb3_ext.WandbCallback(tmp_path, tags=["t"], **settings))
+        run.log({"afterwards": 1})
+        assert (run.config["n_steps"], run.config["algo"], run.tags) == ("mine", "A2C", ("t",))
+    (run,) = recorded(tmp_path)
+    assert (run.series("rollout/ep_rew_mean"), len(run.series("afterwards"))) == ([(2, 0.5)], 1)
+    axes = {metric.get("name"): metric.get("step_metric") for metric in run.of("metric")}
+    assert axes["rollout/ep_rew_mean"] == "env_step" and None not in axes and "afterwards" not in axes
+
+
+def test_a_callback_that_describes_another_run_keeps_to_its_own(tmp_path, capsys):
+    with wandb.init(dir=tmp_path / "users", project="users"):
+        callback = sb3_ext.WandbCallback(tmp_path / "it's mine", project="mine", models=False)
+        learn(callback), learn(callback)
+    assert recorded(tmp_path / "users")[0].of("history") == []
+    first, second = recorded(tmp_path / "it's mine")
+    assert (first.run["run_id"], first.run["project"]) == (second.run["run_id"], "mine")
+    *_, advice = (line for line in capsys.readouterr().err.splitlines() if "To upload" in line)
+    named = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {advice.partition('wandb sync')[2]}"], text=True)
+    assert sorted(named.splitlines()) == sorted(str(path.parent) for path in (tmp_path / "it's mine").rglob("*.wandb"))
+
+
+@pytest.mark.parametrize("status", [400, 503])  # refused at once, or tried again until the time is up
+def test_a_run_that_the_server_does_not_take_is_recorded_offline_under_its_id(tmp_path, variables, monkeypatch, status):
+    class Refusing(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_error(status)
+
+    monkeypatch.setattr(starting, "_SECONDS_TO_CONNECT", 1)
+    monkeypatch.setenv("NETRC", str(tmp_path / "none"))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        variables(mode="online", api_key="0" * 40, base_url=f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_HTTP_TIMEOUT", "1")
+        session = Session(Tracking(id="kept"), tmp_path, {})
+        session.log({"env_step": 1, "x": 2})
+        session.finish()
+        wandb.teardown()
+        server.shutdown()
+    (run,) = recorded(next(tmp_path.glob("wandb/offline-run-*")))
+    assert (run.run["run_id"], run.run["resume"], run.series("x")) == ("kept", True, [(1, 2)])
+
+
+def test_two_sessions_that_ask_for_one_id_both_record(tmp_path):
+    sessions = [Session(Tracking(id="one"), tmp_path / name, {}) for name in "ab"]
+    for index, session in enumerate(sessions):
+        session.log({"env_step": 1, "x": index})
+        session.finish()
+    assert [run.series("x") for run in recorded(tmp_path)] == [[(1, 0)], [(1, 1)]]

@@ -1,5 +1,6 @@
 """An env whose score is known from its arguments, and tiny studies of it. Importing this module registers it."""
 
+import errno
 import os
 import signal
 import time
@@ -54,6 +55,9 @@ class Paid(gymnasium.Env):
 
     def _raise(self):
         raise ZeroDivisionError("=a fault in the env")
+
+    def _fill_the_disk(self):
+        raise RuntimeError("as torch.save would say it") from OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _diverge(self):
         return float("nan")

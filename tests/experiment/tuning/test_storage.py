@@ -10,6 +10,7 @@ from optuna.trial import TrialState
 
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.tuning import tune
+from sb3_ext.experiment.tuning.storage import _parse, without_password
 from tests.experiment.tuning.studies import QUICK, breaking, outcomes, paid, stored_trials
 
 SETTINGS = QUICK | {"n_trials": 20, "pruner": "none"}
@@ -102,3 +103,15 @@ def test_a_wrong_password_is_named_but_not_shown(tmp_path, postgres):
     with pytest.raises(InputError, match="password authentication failed") as refusal:
         tune(paid(tmp_path), storage=url)
     assert "s3cret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "driver"), [("postgres", "psycopg"), ("postgresql", "psycopg"), ("postgresql+psycopg2", "psycopg2")]
+)
+def test_the_driver_does_not_depend_on_sqlalchemys_default(scheme, driver):
+    assert _parse(f"{scheme}://me@127.0.0.1/db").drivername == f"postgresql+{driver}"
+
+
+def test_a_printed_storage_keeps_all_but_its_password():
+    url = "postgresql://me:s3cret@127.0.0.1:5/db?password=s3cret&sslmode=require"
+    assert without_password(url) == "postgresql://me@127.0.0.1:5/db?sslmode=require"

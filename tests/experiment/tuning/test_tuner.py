@@ -270,3 +270,52 @@ def test_a_run_that_came_with_the_studys_folder_is_not_resumed(tmp_path, monkeyp
     tune(config, n_trials=1 + is_trial, **QUICK | {"finalists": 1, "fresh_seeds": 1})
     assert not (tmp_path / "imported").exists()
     assert "already holds a run" in capsys.readouterr().err
+
+
+def printed(output, lead):
+    return shlex.split(next(line.partition(lead)[2] for line in output.splitlines() if lead in line))
+
+
+def test_printed_commands_can_be_pasted(tmp_path, capsys):
+    logs = tmp_path / "it's my $logs"
+    flags = f"--algo a2c --env {PAID} -conf {entry_file(tmp_path)} --n-trials 1 --finalists 0 --no-optim-plots"
+    assert main(["tune", *flags.split(), "-f", str(logs)]) == 0
+    output, folder = capsys.readouterr().out, logs / "studies" / "a2c-toy-Paid-v0"
+    assert printed(output, "Watch it with:") == ["optuna-dashboard", f"sqlite:///{folder}/study.db"]
+    assert printed(output, "Train it with:")[-1] == str(folder / "best.yml")
+
+
+PYTHON_CONFIG = f"""
+import gymnasium
+
+REWARD = "gymnasium.wrappers.TransformReward"
+
+class Scaled(gymnasium.wrappers.TransformAction):
+    def __init__(self, env, **unused):
+        super().__init__(env, lambda action: action, None)
+
+hyperparams = {{"{PAID}": {{
+    "n_timesteps": 4,
+    "env_kwargs": {{"pay": 0.25, "label": lambda: None}},
+    "env_wrapper": [{{Scaled: {{"by": 2}}}}, {{REWARD: {{"func": lambda reward: reward}}}}],
+    "search": {{"env_kwargs.pay": [0.75]}},
+}}}}
+"""
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--study-name", "my study", "--storage", "my file.log", "-params", "env_kwargs.tickets:a/b"]]
+)
+def test_the_winner_of_a_python_config_trains_by_the_commands_that_are_given(tmp_path, monkeypatch, capsys, flags):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my config.py").write_text(PYTHON_CONFIG)
+    study = f"tune --algo a2c --env {PAID} --n-trials 2 --finalists 0 --no-optim-plots --eval-episodes 1"
+    assert main([*study.split(), "-conf", "my config.py", "-f", "my logs", *flags]) == 0
+    best = next(tmp_path.glob("my logs/studies/*/best.yml")).read_text()
+    for number, words in enumerate([printed(capsys.readouterr().out, "with: sb3-ext"), printed(best, "  sb3-ext")], 1):
+        assert ("--trust" in words) == bool(flags)
+        assert main(words) == 0
+        folder = RunFolder.open(f"my logs/a2c/toy-Paid-v0_{number}")
+        assert folder.read_record()["final_evaluation"]["score"] == 0.75  # searched, beside a function
+    assert main([*words, "-conf", str(entry_file(tmp_path))]) == 2
+    assert "Python object at env_kwargs.label" in capsys.readouterr().err
