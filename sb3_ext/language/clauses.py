@@ -121,7 +121,7 @@ _LINKS = {
         the/ order is up to you, any/either order is fine, the/ order is not important
         it does not matter which is/comes/ first, i do not care/mind in/ which/what order
     """,
-    Link.IN_ORDER: "in that/this/the exact/following/ order, in order, in sequence, in turn, one after the/ other/another",
+    Link.IN_ORDER: "in that/this/the exact/following/ order, in order/sequence/turn, one after the/ other/another",
     Link.MUST: """
         must/should/shall, need/needs/have/has/ought to, have/has got to, is/are going to, see to it that
         so that/ it is, make/making/be/being sure/certain to/that/, ensure/ensuring that/, be/being/ careful to/that/
@@ -149,12 +149,13 @@ _UNSUPPORTED = {
         if, unless, otherwise, else, in case, whenever, provided, as long as, depending, whether, every/each time
     """,
     "a plan has no alternatives": "either, optionally, maybe, perhaps, instead",
+    "a plan has no optional steps": "no need, need not, do/does not have/need to, not necessary/required",
     "a plan needs a number of times": """
         everything, several, many, few, lots of, a lot of, plenty of, repeat, repeatedly, forever, at most, hundred
-        up to 2/3/4/5/two/three/four/five, more/less/fewer than, remaining, rest of, half a/an/the/of, enough
+        more/less/fewer than, remaining, rest of, half a/an/the/of, enough
     """,
     "a plan has no clock": "seconds/minutes/timesteps",
-    "a plan has no exceptions": "except, apart from, other than, only, nothing, anything, none, skip, ignore, forget",
+    "a plan has no exceptions": "except, apart from, other than, only, nothing, none, skip, ignore, forget",
     "events do not say where a thing lies from the agent": "on/to your left/right, infront/behind you",
 }
 
@@ -173,7 +174,7 @@ for _link, _table in _LINKS.items():
 _PREFIXES = {phrase[:n] for phrase in _PHRASES for n in range(1, len(phrase) + 1)}
 
 _HEADING = re.compile(
-    r"^ *(your |the )?(to[ -]?do( list)?|checklist|step|task|instruction|plan|mission|goal|objective|rule)s? *:",
+    r"^ *(your |the )?(to[ -]?do( list)?|checklist|step|task|instruction|plan|mission|quest|goal|objective|rule)s? *:",
     re.MULTILINE,
 )
 _BULLET = re.compile(r"^[ \t]*(?:[-*+\u2022\u2013\u25e6\u25aa]+|\(?[a-h]\)|[a-h]\.(?= ))(?: ?\[ ?\])?", re.MULTILINE)
@@ -183,10 +184,11 @@ _IDIOMS = [
     for pattern, restated, link in [
         ("us(?:e|ing) (.+?) to (.+)", r"\2 with \1", None),
         ("(.*)both ((?:an?|the) .+)", r"\1\2", None),
-        ("leav(?:e|ing) (.+) (?:alone|untouched|be)", r"\1", Link.AVOID),
+        ("leav(?:e|ing) (.+) (?:alone|untouched|be|in peace)", r"\1", Link.AVOID),
         ("mind(?:ing)? ((?:the|any) .+)", r"\1", Link.AVOID),
         ("giv(?:e|ing) (.+) a wide berth", r"\1", Link.AVOID),
         ("(?:let|letting|keep|keeping|leave|leaving) (.+) (?:a?sleep|sleeping)", r"wake \1", Link.NOT),
+        ("(?:stop|prevent|keep) (the .+) from (\\w+ing)", r"\2 \1", Link.NOT),
         ("(?:stay|keep|remain)(?:ing)? alive", "die", Link.NOT),
     ]
 ]
@@ -361,8 +363,11 @@ def _is_boundary(words: list[str], i: int) -> bool:
 
 def _stays_in_clause(link: Link, words: list[str], start: int, stop: int, clause: Clause) -> bool:
     """Whether a link belongs to the words before it, as in "open the door next" and "the food must not burn"."""
+    if words[start:stop] == ["no"]:  # "take no damage"
+        return len(clause.words) == 1 or clause.words[-1] in RELATIONS
     if link is Link.NOT:
-        return clause.words[0] in DETERMINERS and words[start] in ("do", "does", "must", "should")
+        has_subject = clause.words[0] in DETERMINERS or words[stop : stop + 1] == ["be"]
+        return has_subject and words[start] in ("do", "does", "must", "should")
     if link in (*SEQUENCERS, Link.WHILE):
         return _is_boundary(words, stop) and words[start] not in ("then", "only", "while", "once", "when")
     return link in (Link.MUST, Link.ALSO)
@@ -381,6 +386,8 @@ def _link_at(words: list[str], i: int, clause: Clause, events: EventIndex) -> tu
             and {"after", "once", "when"} & set(_around(words, i).split())
         ):
             link = Link.FILLER  # "only open the door after ..."
+        if words[i:stop] == ["instead"] and _is_boundary(words, stop) and {"not", "never"} & set(words[:i]):
+            link = Link.FILLER  # "do not A; B instead"
         if link and not events.quotes(words, i, stop) and _acts_as_link(link, words, i, stop, clause.words, events):
             return stop, link
     if words[i] == "to" and starts_with_verb(words[i + 1 : i + 3], events) and not events.quotes(words, i, i + 1):
@@ -404,6 +411,8 @@ def _acts_as_link(link: Link | str, words: list[str], i: int, stop: int, said: l
         return not said or is_gerund(following) or is_past(following)
     if phrase in ("at the end", "in the end"):
         return following != "of"
+    if phrase == "yet":  # "not yet" limits a prohibition
+        return not ends
     if phrase == "so":
         return not said
     if phrase == "straight":

@@ -84,9 +84,11 @@ class EventIndex:
     def __init__(self, descriptions: Sequence[str]) -> None:
         self.events = [_event(description) for description in dict.fromkeys(descriptions)]
         self._by_key: dict[tuple[str, ...], list[Event]] = {}
+        self._by_names: dict[frozenset[str], list[Event]] = {}
         self._attributes: dict[str, set[str]] = {}  # of each noun
         for event in self.events:
             self._by_key.setdefault(_key(event.words), []).append(event)
+            self._by_names.setdefault(event.phrase.stems, []).append(event)
             for thing in event.phrase.things:
                 for noun in thing.nouns:
                     self._attributes.setdefault(noun, set()).update(thing.attributes)
@@ -95,6 +97,7 @@ class EventIndex:
         self._name_groups = {group for noun in self._attributes for group in NAME_GROUPS.get((noun,), ())}
         self._stems = {word for key in self._by_key for word in key}
         self._text = "".join(f" ^ {' '.join(key)} $ " for key in self._by_key)
+        self._cached_by_synonyms = lru_cache(maxsize=1024)(self._by_synonyms)
 
     def is_verb(self, word: str) -> bool:
         """Whether `word` can be a verb."""
@@ -126,11 +129,12 @@ class EventIndex:
 
     def by_own_words(self, words: Words, *, forbidden: bool) -> list[Event]:
         """The events that `words` mean, where that can be told with no model."""
-        if found := self.exactly(words):
-            return found
+        return self.exactly(words) or self._cached_by_synonyms(tuple(words), forbidden)
+
+    def _by_synonyms(self, words: Words, forbidden: bool) -> list[Event]:
         clause = self._analyse(words)
-        # An event that the clause names in full, with a sure verb, is the best; trying those first is far quicker.
-        named = [event for event in self.events if event.phrase.stems == clause.stems]
+        # An event that the clause names in full is the best, and trying those first is far quicker.
+        named = self._by_names.get(clause.stems, []) if clause.things else []
         fits = [fit for fit in self._fits(clause, named, forbidden) if fit.verb >= Agreement.SYNONYM]
         return _best([fit for fit in fits or self._fits(clause, self.events, forbidden) if fit.is_settled])
 
@@ -187,12 +191,13 @@ class EventIndex:
     def _fits(self, clause: Phrase, events: Iterable[Event], forbidden: bool) -> list[Fit]:
         if not (clause.verb or (forbidden and clause.things)):
             return []
-        fits = (Fit(event, self._agreement(clause, event, forbidden)) for event in events)
-        return [fit for fit in fits if fit.verb and self._line_up(clause, fit, forbidden)]
+        fits = [Fit(event, verb) for event in events if (verb := self._agreement(clause, event, forbidden))]
+        # To drop "with the red key" from a prohibition would forbid more than was said.
+        return [fit for fit in fits if self._line_up(clause, fit, forbidden) and not (forbidden and fit.asides)]
 
     def _agreement(self, clause: Phrase, event: Event, forbidden: bool) -> Agreement:
         ours, theirs = clause.verb, event.phrase.verb
-        if not ours or (forbidden and ours == ("touch",) != theirs):
+        if not ours or (forbidden and clause.things and ours == ("touch",) != theirs):
             # One who avoids the skull may well pass it.
             evades = means(theirs, "pass", "leave") or theirs in (("avoid",), (stem("dodge"),))
             return Agreement.DIFFERENT if evades else Agreement.LOOSE
@@ -226,7 +231,7 @@ class EventIndex:
             return not event.things or fit.verb >= Agreement.SYNONYM
         any_role = not clause.verb or (forbidden and fit.event.is_mishap and len(event.things) == 1)
         unpaired = list(event.things)
-        pairs = []
+        pairs: list[tuple[Thing, Thing]] = []
         for thing in clause.things:
             partner = next((other for other in unpaired if _share_a_name(thing, other)), None)
             if partner is None and (thing.relation != "with" or not pairs):
@@ -260,7 +265,7 @@ class EventIndex:
         for attribute in ours.attributes - set(theirs.stems):
             if not self._may_ignore(attribute, theirs):
                 return False
-            fit.asides += 1
+            fit.asides += attribute_family(attribute) not in vocabulary.DESCRIPTIVE_FAMILIES
         extra = ours.without({*theirs.stems, *ours.attributes})
         missing = theirs.without({*ours.stems, *theirs.attributes})
         fit.unsaid += len(theirs.attributes - set(ours.stems))
@@ -293,8 +298,10 @@ class EventIndex:
             return True
         if thing.attributes or not thing.nouns:
             return False
-        is_known = any(map(self.is_noun, thing.words))
-        return thing.relation in (("at", "from") if is_known else ("at", "from", "in", "of"))
+        if not any(map(self.is_noun, thing.words)):
+            return thing.relation in ("at", "from", "in", "of")
+        place_matters = means(event.verb, "pick up", "drop", "put", "throw", "reach")  # "drop the key in the lava"
+        return thing.relation in ("at", "from") or (thing.relation == "in" and not place_matters)
 
 
 @lru_cache(maxsize=16)

@@ -170,7 +170,7 @@ def _leading_verb(words: list[str]) -> tuple[int, tuple[str, ...]]:
 
     def is_skipped(i: int) -> bool:
         leads_to = words[i] in _PATH_WORDS and words[i + 1 : i + 2] == ["to"] and stem(words[0]) != "climb"
-        return leads_to or words[i] in DETERMINERS or words[i] == "back"
+        return leads_to or words[i] in DETERMINERS or words[i] in ("back", "single")
 
     kept = [0, *(i for i in range(1, len(words)) if not is_skipped(i))][:_LONGEST_VERB]
     for n in range(len(kept), 1, -1):

@@ -60,7 +60,7 @@ def _meaning(clause: Clause, events: EventIndex, model: str) -> list[str]:
     reading, found = _search(clause, events, model)
     descriptions = [event.description for event in found]
     if len(found) > 1:
-        covers = clause.negation and any(w in ("any", "all") or is_plural(w) for w in reading.words)
+        covers = clause.negation and any(w in ("any", "all", "anything") or is_plural(w) for w in reading.words)
         both = len(found) == 2 and "both" in clause.words
         if len({event.kind for event in found}) == 1 and (both or (covers and reading.count is None)):
             return descriptions
@@ -102,6 +102,8 @@ def _take_count(words: list[str], clause: Clause, events: EventIndex) -> _Readin
     start, stop, count = counts[0]
     if not 0 < count <= MAX_COUNT:
         raise refusal(clause.text, f"a count is from 1 to {MAX_COUNT}")
+    if words[max(start - 2, 0) : start] == ["up", "to"] or words[start - 1] in ("over", "under", "about", "around"):
+        raise refusal(clause.text, "a plan needs an exact number of times")
     rest = [word for word in words[:start] if word != "all"] + words[stop:]
     if not rest or any(later >= stop for later, _, _ in counts):
         raise refusal(clause.text, "it needs one count and one event")
@@ -134,7 +136,8 @@ def _count_at(words: list[str], start: int, events: EventIndex) -> tuple[int, in
 def _check_number(clause: Clause, reading: _Reading, event: Event, events: EventIndex) -> None:
     """Refuses a count that is missing, or that is not one of events."""
     if clause.negation:
-        if reading.count not in (None, 1) or (reading.count and not reading.counts_things):
+        is_counted = reading.count is not None and (reading.count > 1 or not reading.counts_things)
+        if is_counted or "again" in reading.words:
             raise refusal(clause.text, "a prohibition has no count")
     elif reading.count is None:
         is_singular = not any(map(is_plural, event.words)) and not {"a", "an", "the"}.isdisjoint(event.words)

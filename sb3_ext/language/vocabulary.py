@@ -154,7 +154,7 @@ def _stems(text: str) -> frozenset[str]:
 
 
 # These do not change which thing is meant, unless the events use them.
-ADVERBS = _stems("yourself me us you there here back again away more too")
+ADVERBS = _stems("yourself me us you there here back again away more anything")
 ADJECTIVES = _stems("""
     nearest closest nearby single extra additional different other next own whole entire fresh nice good quick
     coloured colored shiny rusty deadly dangerous nasty evil pesky sharp sleeping burning molten precious tasty ripe
@@ -224,8 +224,8 @@ lock, bolt | secure
 turn on, switch on, get going, activate, power on, power up, start, start up, enable, fire up, flip on, put on, \
     boot | light, ignite, heat, heat up, trigger, engage, use, run
 turn off, switch off, deactivate, power off, power down, shut off, shut down, disable, stop, flip off | kill, cut, \
-    put out, extinguish
-light, light up, ignite, kindle, set fire to | start, make, build, fire up, get going
+    put out, put off, extinguish
+light, light up, ignite, kindle, set fire to | start, make, build, set up, fire up, get going
 extinguish, put out, douse, blow out, snuff, quench
 climb up, go up, ascend, scale, get up, head up, move up, walk up, clamber up, climb to top of, come up, \
     run up | climb, take up, take, use, scramble up, make way up
@@ -239,7 +239,7 @@ cross, go across, get across, walk across, traverse | go over, get over, walk ov
 kill, defeat, slay, beat, destroy, eliminate, take out, take down, vanquish, finish off, dispatch, wipe out, \
     murder | fight, get rid of, deal with, strike down, cut down, shoot, smash, hunt, fight off, bring down, put down, \
     attack
-attack, strike, punch, fight, assault, stab | hit, hurt, harm, injure, kill, shoot, swing at
+attack, strike, punch, fight, assault, stab | hit, hurt, harm, injure, shoot, swing at
 shoot, fire, fire at, blast | hit, launch, destroy, take out
 damage, break, smash, wreck, crush, shatter, ruin | destroy, harm, dent, crack, hurt
 crack, crack open, break open | break, open
