@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sb3_ext.engine.kernels import sparse
 from sb3_ext.engine.kernels.functions import tanh
 from sb3_ext.engine.kernels.matmul import matmul
 from sb3_ext.engine.kernels.simd import WIDTH, Pointer, if_greater, lane_sum, lanes, vector
@@ -18,8 +19,9 @@ SKIP, WRITE, ADD = range(3)  # the gradient of the inputs is not needed, is the 
 def forward(layers: np.ndarray, weights: Pointer, values: Pointer, stride: int) -> None:
     for layer in layers:
         outputs, bias, shape = values + layer.outputs, weights + layer.bias, (layer.n_out, layer.n_in, layer.n_columns)
-        inputs, activation = values + layer.inputs, layer.activation
-        matmul(shape, weights + layer.weight, layer.n_in, np.intp(1), inputs, stride, outputs, stride, np.bool_(False))
+        weight, inputs, activation = weights + layer.weight, values + layer.inputs, layer.activation
+        if not (_may_be_sparse(layer) and sparse.product(layer, weight, inputs, outputs, stride)):
+            matmul(shape, weight, layer.n_in, np.intp(1), inputs, stride, outputs, stride, np.bool_(False))
         for row in range(layer.n_out):
             unit, offset = lanes(outputs + row * stride, WIDTH), vector(bias[row])
             for step in range(layer.n_columns // WIDTH):
@@ -45,13 +47,18 @@ def backward(
     for index in range(len(layers) - 1, -1, -1):
         layer = layers[index]
         _through_activation(layer, values + layer.outputs, deltas + layer.outputs, stride, gradients + layer.bias)
-        _weight_gradient(
-            layer, values + layer.inputs, deltas + layer.outputs, stride, gradients + layer.weight, scratch
-        )
+        inputs, above, of_weight = values + layer.inputs, deltas + layer.outputs, gradients + layer.weight
+        if not (_may_be_sparse(layer) and sparse.weight_gradient(layer, inputs, above, stride, of_weight)):
+            _weight_gradient(layer, inputs, above, stride, of_weight, scratch)
         if layer.input_gradient != SKIP:
             shape, adds = (layer.n_in, layer.n_out, layer.n_columns), layer.input_gradient == ADD
-            above, below = deltas + layer.outputs, deltas + layer.inputs
+            below = deltas + layer.inputs
             matmul(shape, weights + layer.weight, np.intp(1), layer.n_in, above, stride, below, stride, adds)
+
+
+@kernel(entry=False, inline=True)
+def _may_be_sparse(layer: np.record) -> bool:
+    return layer.n_in >= sparse.LEAST_INPUTS and layer.input_gradient == SKIP
 
 
 @kernel(entry=False, inline=True)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_ext.engine.kernels import sparse
 from sb3_ext.engine.kernels.adam import APPLY, DIFFERENTIATE, PREPARE, adam_step, clip_elements, sum_shards
 from sb3_ext.engine.kernels.dense import backward, forward
-from sb3_ext.engine.kernels.functions import exp, softmax
+from sb3_ext.engine.kernels.functions import exp, fill, softmax
 from sb3_ext.engine.kernels.held import Held
 from sb3_ext.engine.kernels.simd import (
     WIDTH,
@@ -136,9 +137,15 @@ def _gather(program: PPOProgram, table: np.ndarray, chosen: np.ndarray, standard
         for row in chosen:
             squares += (table[row, advantages] - mean) * (table[row, advantages] - mean)
         scale = 1 / (np.sqrt(squares / (count - 1)) + 1e-8)
+    n_scattered = table.shape[1] // WIDTH * WIDTH if table.shape[1] >= sparse.LEAST_INPUTS else 0
+    for shard in range(len(values)):
+        inputs = lanes(pointer(values, (shard * values.shape[1] + at.inputs) * at.stride), WIDTH)
+        fill(inputs, n_scattered * at.stride // WIDTH, vector(0))
     for position in range(count):
         shard, column = divmod(position, count // len(values))
-        for field in range(table.shape[1]):
+        destination = pointer(values, (shard * values.shape[1] + at.inputs) * at.stride + column)
+        sparse.scatter(pointer(table, chosen[position] * table.shape[1]), n_scattered, destination, at.stride)
+        for field in range(n_scattered, table.shape[1]):
             values[shard, at.inputs + field, column] = table[chosen[position], field]
         values[shard, at.advantages, column] = (table[chosen[position], advantages] - mean) * scale
 

@@ -190,6 +190,19 @@ def lane_sum(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return functools.reduce(builder.fadd, [builder.extract_element(value, ir.IntType(32)(i)) for i in range(WIDTH)])
 
 
+@_define(types.intp, _VectorType)
+def nonzero_lanes(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """nonzero_lanes(value): a bit for each lane that is not zero. A NaN is not zero."""
+    flags = builder.fcmp_unordered("!=", value, VECTOR_IR(None))
+    return builder.zext(builder.bitcast(flags, ir.IntType(WIDTH)), cgutils.intp_t)
+
+
+@_define(types.intp, types.Integer)
+def lowest_bit(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    """lowest_bit(bits): the position of the lowest bit that is set."""
+    return builder.cttz(bits, cgutils.true_bit)
+
+
 def _llvm_function(name: str) -> Callable[[Vector], Vector]:
     return _define(_VECTOR, _VectorType)(lambda builder, value: call_llvm(builder, name, value))
 
