@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, is_vecenv_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from sb3_ext.envs.batches import before_resets
 from sb3_ext.envs.extra_features import ExtraFeatures
 from sb3_ext.errors import InputError, NonFiniteError, OptionError
 from sb3_ext.rules.schedules import Clocks, Linear, OfProgressRemaining, Schedule, ScheduleSpec, parse_schedule
@@ -101,7 +101,7 @@ class PotentialShaping(VecEnvWrapper):
         self._env_steps += self.num_envs
         self._episodes += len(ended)
 
-        arrivals = _with_last_observations(observations, ended, infos)
+        arrivals = before_resets(observations, ended, infos)
         self._memory.advance(self.last_actions, arrivals)
         self.last_potentials = self._evaluate(arrivals)
         shaped = self._add_bonuses(rewards.tolist(), ended, infos)
@@ -170,12 +170,12 @@ class PotentialShaping(VecEnvWrapper):
         )
 
 
-def check_shapeable(venv: VecEnv, gamma: float) -> None:
+def check_shapeable(venv: VecEnv, gamma: float, wrapper: str = "PotentialShaping") -> None:
     if not isinstance(venv, VecEnv):
         raise InputError(f"shaping wraps a VecEnv, not a {type(venv).__name__}: build one with make_vec_env")
     if is_vecenv_wrapped(venv, VecNormalize):
         raise InputError(
-            "shaping must go inside VecNormalize, as in VecNormalize(PotentialShaping(venv, ...)): "
+            f"shaping must go inside VecNormalize, as in VecNormalize({wrapper}(venv, ...)): "
             "a replay buffer takes its rewards from VecNormalize and would never see shaping added outside it"
         )
     if not 0 <= gamma <= 1:
@@ -197,18 +197,3 @@ def _history_features(venv: VecEnv, potential: Potential) -> ExtraFeatures:
     if history is None:
         raise OptionError("append_history", "this potential has no history to append")
     return ExtraFeatures(venv.observation_space, "history", history.shape[1])
-
-
-def _with_last_observations(observations: Any, ended: list[int], infos: list[dict[str, Any]]) -> Any:
-    """The batch as it was before the automatic resets."""
-    if not ended:
-        return observations
-    arrivals = deepcopy(observations)
-    for slot in ended:
-        last = infos[slot]["terminal_observation"]
-        if isinstance(arrivals, dict | tuple):
-            for key in arrivals if isinstance(arrivals, dict) else range(len(arrivals)):
-                arrivals[key][slot] = last[key]
-        else:
-            arrivals[slot] = last
-    return arrivals
