@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sb3_ext.algorithms.td3 import TD3 as TD3
     from sb3_ext.callbacks.checkpoints import Checkpointer as Checkpointer
     from sb3_ext.callbacks.episode_statistics import EpisodeStatistics as EpisodeStatistics
+    from sb3_ext.callbacks.instruction import InstructionLogger as InstructionLogger
     from sb3_ext.callbacks.signals import Interrupted as Interrupted
     from sb3_ext.envs.ale_vec_env import AleVecEnv as AleVecEnv
     from sb3_ext.envs.masks import RecordFinalMask as RecordFinalMask
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from sb3_ext.envs.resumable import make_resumable as make_resumable
     from sb3_ext.envs.shaping import PotentialShaping as PotentialShaping
     from sb3_ext.envs.task_normalize import TaskNormalize as TaskNormalize
+    from sb3_ext.envs.vector import as_vec_env as as_vec_env
+    from sb3_ext.envs.vector import make_vec_env as make_vec_env
     from sb3_ext.errors import InputError as InputError
     from sb3_ext.errors import NonFiniteError as NonFiniteError
     from sb3_ext.errors import WorkerError as WorkerError
@@ -41,6 +44,9 @@ if TYPE_CHECKING:
     from sb3_ext.experiment.tuning import StudyError as StudyError
     from sb3_ext.experiment.tuning import tune as tune
     from sb3_ext.experiment.zoo import register_with_zoo as register_with_zoo
+    from sb3_ext.language.instruction_reward import InstructionReward as InstructionReward
+    from sb3_ext.language.instruction_reward import read_instruction as read_instruction
+    from sb3_ext.language.plan import Plan as Plan
     from sb3_ext.language.reward import LanguageReward as LanguageReward
     from sb3_ext.networks.small_cnn import SmallCNN as SmallCNN
     from sb3_ext.parallel.worker_env import WorkerVecEnv as WorkerVecEnv
@@ -73,6 +79,12 @@ _EXPORTS = {
     "AleVecEnv": "sb3_ext.envs.ale_vec_env",
     "SmallCNN": "sb3_ext.networks.small_cnn",
     "PotentialShaping": "sb3_ext.envs.shaping",
+    "InstructionLogger": "sb3_ext.callbacks.instruction",
+    "as_vec_env": "sb3_ext.envs.vector",
+    "make_vec_env": "sb3_ext.envs.vector",
+    "InstructionReward": "sb3_ext.language.instruction_reward",
+    "read_instruction": "sb3_ext.language.instruction_reward",
+    "Plan": "sb3_ext.language.plan",
     "LanguageReward": "sb3_ext.language.reward",
     "load_config": "sb3_ext.experiment.config",
     "Run": "sb3_ext.experiment.run",

@@ -1,9 +1,12 @@
 """The flags that `evaluate`, `enjoy` and `export` share: which agent, and on which env."""
 
 import argparse
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from sb3_ext.cli._flag_kinds import ENV_MODULES, PAIRS, number
+from sb3_ext.errors import InputError
 
 if TYPE_CHECKING:
     from sb3_ext.experiment.loading.loader import StoredAgent
@@ -66,7 +69,6 @@ def stored_agent(args: argparse.Namespace, to_play: bool) -> "StoredAgent":
 def playback(args: argparse.Namespace, **env_kwargs: Any) -> "Playback":
     import torch
 
-    from sb3_ext.errors import InputError
     from sb3_ext.experiment.config.overrides import parse_assignments
     from sb3_ext.experiment.playback import Playback
     from sb3_ext.storage.imports import import_modules
@@ -82,3 +84,24 @@ def playback(args: argparse.Namespace, **env_kwargs: Any) -> "Playback":
         env_kwargs["max_episode_steps"] = args.max_episode_steps
     env_kwargs |= parse_assignments(args.env_kwargs)
     return Playback.of(stored_agent(args, to_play=True), args.env, args.n_envs, env_kwargs, args.device)
+
+
+def has_screen() -> bool:
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
+
+
+def video_rendering(args: argparse.Namespace) -> dict[str, str]:
+    """The env's arguments for `--video`, if it is given."""
+    from sb3_ext.experiment.video import SUFFIXES
+
+    if not args.video:
+        if args.fps:
+            raise InputError("--fps needs --video")
+        return {}
+    if args.video.suffix.lower() not in SUFFIXES:
+        raise InputError(f"--video {args.video}: the name must end in {' or '.join(SUFFIXES)}")
+    if not has_screen():
+        os.environ.setdefault("MUJOCO_GL", "egl")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    return {"render_mode": "rgb_array"}

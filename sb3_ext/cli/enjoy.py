@@ -7,16 +7,21 @@ examples:
 """
 
 import argparse
-import os
 import statistics
-import sys
 import time
 from collections import defaultdict
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from sb3_ext.cli._agent_flags import SOURCE_HELP, add_model_arguments, add_play_arguments, playback
+from sb3_ext.cli._agent_flags import (
+    SOURCE_HELP,
+    add_model_arguments,
+    add_play_arguments,
+    has_screen,
+    playback,
+    video_rendering,
+)
 from sb3_ext.cli._flag_kinds import number
 from sb3_ext.errors import InputError
 
@@ -103,22 +108,12 @@ def _find_run(args: argparse.Namespace) -> None:
 def _rendering(args: argparse.Namespace) -> dict[str, str]:
     """The env's arguments."""
     from sb3_ext.experiment.loading.notices import notice
-    from sb3_ext.experiment.video import SUFFIXES
 
-    has_screen = sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
-    if args.video:
-        if args.video.suffix.lower() not in SUFFIXES:
-            raise InputError(f"--video {args.video}: the name must end in {' or '.join(SUFFIXES)}")
-        if not has_screen:
-            os.environ.setdefault("MUJOCO_GL", "egl")
-            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-            os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-        return {"render_mode": "rgb_array"}
-    if args.fps:
-        raise InputError("--fps needs --video")
-    if not has_screen and not args.no_render:
+    if for_video := video_rendering(args):
+        return for_video
+    if not has_screen() and not args.no_render:
         notice("there is no screen, so nothing is shown; --video FILE records instead")
-    return {"render_mode": "human"} if has_screen and not args.no_render else {}
+    return {"render_mode": "human"} if has_screen() and not args.no_render else {}
 
 
 class _EpisodeLog:

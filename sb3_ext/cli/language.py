@@ -1,6 +1,8 @@
-"""Make and inspect the models that shape rewards from a sentence.
+"""Read an instruction as a plan, watch an agent follow it, or make a model that shapes rewards from a sentence.
 
-example:
+examples:
+  sb3-ext language plan "get the key, then unlock the door" --events minigrid
+  sb3-ext language trace logs/ppo/MiniGrid-UnlockPickup-v0_1 --video episode.gif
   sb3-ext language demos --env BabyAI-GoToLocal-v0 --episodes 2000 --out demos.jsonl
   sb3-ext language train demos.jsonl --out models/goto
 """
@@ -10,9 +12,11 @@ import json
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from sb3_ext.cli._agent_flags import add_model_arguments, add_play_arguments, playback, video_rendering
 from sb3_ext.cli._flag_kinds import PAIRS, number
 from sb3_ext.errors import InputError
 
@@ -20,15 +24,29 @@ from sb3_ext.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    def command(name: str, function: Callable[[argparse.Namespace], None]) -> Callable[..., Any]:
+    def subcommand(name: str, function: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
         text = (function.__doc__ or "").replace("\n    ", "\n")
         subparser = commands.add_parser(
             name, help=text.partition("\n")[0], description=text, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         subparser.set_defaults(function=function)
-        return subparser.add_argument
+        return subparser
 
-    add = command("train", _train)
+    add = subcommand("plan", _plan).add_argument
+    add("text", metavar="TEXT")
+    add("--events", required=True, metavar="SET", help="minigrid, montezuma, or the import path of your own")
+    add("--sentence-model", metavar="NAME", help="the sentence-transformers model for paraphrases")
+    add("--json", action="store_true")
+
+    trace = subcommand("trace", _trace)
+    trace.add_argument("run", metavar="RUN", help="a run whose entry has `language` with `events`")
+    trace.add_argument("--video", type=Path, metavar="FILE", help="an .mp4 or a .gif, with the plan as a checklist")
+    trace.add_argument("--fps", type=number(float, 0.1), help="of the video (default: the env's)")
+    trace.add_argument("--json", action="store_true")
+    add_model_arguments(trace)
+    add_play_arguments(trace)
+
+    add = subcommand("train", _train).add_argument
     add("data", nargs="+", metavar="DATA", help="JSON Lines or CSV with text and actions or observations")
     add("--out", required=True, type=Path, metavar="MODEL", help="the folder to write")
     add("--kind", choices=["actions", "observations"], help="default: observations, if the rows have them")
@@ -42,16 +60,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=number(int, 0), default=0)
     add("--json", action="store_true", help="print the accuracies as JSON")
 
-    add = command("probe", _probe)
+    add = subcommand("probe", _probe).add_argument
     add("model", metavar="MODEL")
     add("--instruction", required=True, metavar="TEXT")
     add("--json", action="store_true")
 
-    add = command("import", _import)
+    add = subcommand("import", _import).add_argument
     add("folder", type=Path, metavar="FOLDER", help="holds annotations.txt, action_labels.txt and ckpt-*.npy")
     add("--out", required=True, type=Path, metavar="DIR", help="receives clips.jsonl and tasks.jsonl")
 
-    add = command("demos", _demos)
+    add = subcommand("demos", _demos).add_argument
     add("--env", help="with --agent, the default is the env that it was trained on")
     add("--env-kwargs", default=[], **PAIRS)
     add("--agent", metavar="RUN", help="a run folder or a .zip; default: the BabyAI bot")
@@ -66,6 +84,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     args.function(args)
     return 0
+
+
+def _plan(args: argparse.Namespace) -> None:
+    """Print the plan that an instruction is read as.
+
+    example:
+      sb3-ext language plan "open the door once you have the key, and avoid the lava" --events minigrid
+    """
+    from sb3_ext.language.instruction_reward import read_instruction
+
+    plan = read_instruction(args.text, args.events, sentence_model=args.sentence_model)
+    print(json.dumps(plan.to_dict()) if args.json else plan)
+
+
+def _trace(args: argparse.Namespace) -> None:
+    """Play one episode, and show on each step what happened, the stage and what was paid.
+
+    example:
+      sb3-ext language trace logs/ppo/MiniGrid-UnlockPickup-v0_1 --video episode.gif
+    """
+    from sb3_ext.experiment.trace import trace_episode
+
+    if args.video:
+        _check_output(args.video, is_folder=False)
+    played = playback(args, **video_rendering(args))
+    manner = {"deterministic": args.deterministic, "epsilon": args.epsilon, "seed": args.seed}
+    with closing(played.env):
+        plan, steps = trace_episode(played, args.video, args.fps, **manner)
+    if args.json:
+        print(json.dumps({"plan": plan.to_dict(), "steps": [step._asdict() for step in steps]}))
+        return
+    actions = [json.dumps(step.action) for step in steps]
+    width, n_stages = max(map(len, ["action", *actions])), len(plan.stages)
+    print(f"{plan}\n\n step  {'action':>{width}}  stage     paid   reward  events")
+    for action, (count, _, events, passed, paid, reward) in zip(actions, steps, strict=True):
+        stage = f"{passed}/{n_stages}"
+        print(f"{count:5}  {action:>{width}}  {stage:>5}  {paid:+7.3f}  {reward:+7.3f}  {', '.join(events)}".rstrip())
+    paid, reward = sum(step.paid for step in steps), sum(step.reward for step in steps)
+    print(f"\nPassed {steps[-1].stages_passed} of {n_stages} stages. Paid {paid:+.3f}; true return {reward:.3f}.")
+    if args.video:
+        print(f"Wrote {args.video}")
 
 
 def _train(args: argparse.Namespace) -> None:

@@ -18,7 +18,7 @@ from sb3_ext.experiment.config.overrides import EXPRESSION_KEYS, parse_expressio
 from sb3_ext.experiment.config.recipe import ENV_KEYS
 from sb3_ext.experiment.config.sizes import TooLargeError
 from sb3_ext.experiment.config.sources import SINGLE_ENTRY, read_entries
-from sb3_ext.experiment.env_ids import UnknownEnvError, find_env
+from sb3_ext.experiment.env_ids import UnknownEnvError, find_env, register_for_backend
 from sb3_ext.experiment.environments import env_misuse
 from sb3_ext.experiment.models import BufferTooLargeError, check_fit, check_memory, training_env
 from sb3_ext.experiment.registry import algorithm_class
@@ -170,6 +170,7 @@ def _check_search(config: RunConfig) -> None:
 def _check_with_env(config: RunConfig) -> None:
     if not config.recipe.tasks:
         with blamed_on(""):
+            register_for_backend(config.env, config.hyperparams)
             find_env(config.env)
     with config.located(), closing(training_env(config, n_envs=1)) as env:
         check_fit(config, env)

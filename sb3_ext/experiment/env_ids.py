@@ -1,6 +1,8 @@
 """From an env id to its registration, importing the package that provides it when that is a well-known one."""
 
 import re
+import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from importlib import import_module
@@ -8,6 +10,7 @@ from importlib import import_module
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from sb3_ext.envs.vector import envpool_ids
 from sb3_ext.envs.zoo_envs import register_velocity_masked_envs
 from sb3_ext.errors import InputError, did_you_mean
 from sb3_ext.storage.imports import import_object
@@ -52,6 +55,22 @@ def find_env(env_id: str) -> EnvSpec:
     return gymnasium.registry[name]
 
 
+def register_for_backend(env_id: str, entry: object) -> None:
+    """Let `find_env` find an env that only EnvPool has, if that is the entry's `env_backend`."""
+    if not isinstance(entry, Mapping) or entry.get("env_backend") != "envpool":
+        return
+    try:
+        find_env(bare_id(env_id))
+    except UnknownEnvError:
+        if env_id in envpool_ids():
+            with warnings.catch_warnings(action="ignore"):  # that Gymnasium has other versions of it
+                gymnasium.register(env_id, f"{__name__}:_only_in_envpool")
+
+
+def _only_in_envpool(**kwargs: object) -> gymnasium.Env:
+    raise InputError("only EnvPool has this env, so its entry needs env_backend: envpool")
+
+
 def _register_minatar(name: str) -> None:
     """Importing it is not enough. It is under the GPL, so no extra of ours installs it."""
     try:
@@ -88,7 +107,7 @@ def is_atari(spec: EnvSpec) -> bool:
 
 
 def is_minigrid(spec: EnvSpec) -> bool:
-    return "minigrid" in str(spec.entry_point).lower()
+    return "minigrid" in str(spec.entry_point).lower() or spec.id.startswith(("MiniGrid-", "BabyAI-"))
 
 
 def is_robotics(spec: EnvSpec) -> bool:

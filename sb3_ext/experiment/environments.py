@@ -24,13 +24,15 @@ from sb3_ext.envs.multitask import make_multitask_env
 from sb3_ext.envs.resumable import make_resumable
 from sb3_ext.envs.subprocess_env import ShieldedSubprocVecEnv
 from sb3_ext.envs.task_normalize import TaskNormalize
+from sb3_ext.envs.text_observations import without_text
+from sb3_ext.envs.vector import EnvPoolVecEnv, in_sync_vector_env, make_pool
 from sb3_ext.errors import OptionError
 from sb3_ext.experiment.config.atari import ale_preprocessing
 from sb3_ext.experiment.config.checks import blamed_on
 from sb3_ext.experiment.config.names import import_class, resolve_names
 from sb3_ext.experiment.config.recipe import Call, EnvRecipe
-from sb3_ext.experiment.env_ids import find_env, is_atari, is_robotics
-from sb3_ext.experiment.language import wrap_language
+from sb3_ext.experiment.env_ids import bare_id, find_env, is_atari, is_robotics
+from sb3_ext.experiment.language import InstructionConfig
 
 logger = logging.getLogger("sb3_ext")
 
@@ -38,6 +40,7 @@ EVALUATION_STEP_LIMIT = 10_000
 _MISUSE = (TypeError, ValueError, AssertionError, gymnasium.error.Error)  # how a constructor refuses its arguments
 
 EnvFactory = Callable[[], gymnasium.Env]
+_VEC_CLASSES: dict[str, Callable[[list[EnvFactory]], VecEnv]] = {"dummy": DummyVecEnv, "subproc": ShieldedSubprocVecEnv}
 
 
 def build_env(
@@ -58,8 +61,10 @@ def build_env(
         factories.vectorize(DummyVecEnv, 1).close()
     if vec_env == "ale":
         venv = factories.emulators(n_envs)
+    elif recipe.env_backend == "envpool":
+        venv = factories.pool(n_envs)
     else:
-        vec_class = ShieldedSubprocVecEnv if vec_env == "subproc" else DummyVecEnv
+        vec_class = in_sync_vector_env if recipe.env_backend else _VEC_CLASSES[vec_env]
         venv = factories.vectorize(partial(_resumable, vec_class) if resumable else vec_class, n_envs)
     venv.seed(seed)
     with ExitStack() as on_error:
@@ -68,9 +73,7 @@ def build_env(
             FiniteCheck(venv, list(recipe.tasks) or [recipe.env_id]), "vec_env_wrapper", factories.vec_wrappers
         )
         if recipe.language is not None:
-            venv = wrap_language(
-                venv, recipe.language, gamma=recipe.gamma, total_timesteps=total_timesteps, training=training
-            )
+            venv = recipe.language.wrap(venv, gamma=recipe.gamma, total_timesteps=total_timesteps, training=training)
         venv = normalized(venv, recipe, normalizer, training)
         if recipe.frame_stack:
             with blamed_on("frame_stack", *_MISUSE):
@@ -83,6 +86,8 @@ def build_env(
 
 def env_misuse(recipe: EnvRecipe, may_step: bool = True) -> str | None:
     """How an env breaks Gymnasium's API, if one does. It makes each env once more, so a sound run never asks."""
+    if recipe.env_backend == "envpool":
+        return None
     for env_id, own in [(task.env, task.env_kwargs) for task in recipe.tasks.values()] or [(recipe.env_id, {})]:
         kwargs = resolve_names(recipe.env_kwargs | own, "env_kwargs")
         if fault := broken_contract(find_env(env_id), kwargs, may_step):
@@ -107,7 +112,7 @@ class _Factories:
             self.monitor_kwargs["info_keywords"] = ("is_success",)
 
     def vectorize(self, vec_class: Callable[[list[EnvFactory]], VecEnv], n_envs: int) -> VecEnv:
-        wrap = partial(_wrap_gym_env, self.wrappers)
+        wrap = partial(_wrap_gym_env, self.wrappers, isinstance(self.recipe.language, InstructionConfig))
         if not self.recipe.tasks:
             make = self._bare(self.recipe.env_id, {})
             return vec_class([partial(_monitored, make, self.monitor_kwargs, wrap)] * n_envs)
@@ -129,6 +134,11 @@ class _Factories:
         }
         with blamed_on(""):
             return AleVecEnv(find_env(self.recipe.env_id).id, n_envs, **arguments)
+
+    def pool(self, n_envs: int) -> VecEnv:
+        kwargs = {**self.recipe.env_kwargs, **self.env_kwargs}
+        with blamed_on("env_backend"):
+            return EnvPoolVecEnv(make_pool(bare_id(self.recipe.env_id), n_envs, kwargs))
 
     def _bare(self, env_id: str, task_kwargs: dict[str, Any]) -> EnvFactory:
         kwargs = resolve_names({**self.recipe.env_kwargs, **task_kwargs, **self.env_kwargs}, "env_kwargs")
@@ -172,8 +182,9 @@ def _monitored(make: EnvFactory, monitor_kwargs: dict[str, Any], wrap: Callable[
     return RecordFinalMask(env) if env.has_wrapper_attr("action_masks") else env
 
 
-def _wrap_gym_env(wrappers: list[Call], env: gymnasium.Env, task_name: str = "") -> gymnasium.Env:
-    return _wrap(env, "env_wrapper", wrappers)
+def _wrap_gym_env(wrappers: list[Call], drops_text: bool, env: gymnasium.Env, task_name: str = "") -> gymnasium.Env:
+    env = _wrap(env, "env_wrapper", wrappers)
+    return without_text(env) if drops_text else env
 
 
 def _wrap(env: Any, key: str, wrappers: list[Call]) -> Any:

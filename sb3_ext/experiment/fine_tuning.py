@@ -20,6 +20,7 @@ from sb3_ext.experiment.config.names import import_class, resolve_names
 from sb3_ext.experiment.config.recipe import Call, Normalization
 from sb3_ext.experiment.env_ids import bare_id
 from sb3_ext.experiment.environments import instantiable
+from sb3_ext.experiment.language import LanguageConfig
 from sb3_ext.experiment.loading.loader import StoredAgent, open_agent, was_normalized
 from sb3_ext.experiment.loading.notices import notice
 from sb3_ext.experiment.loading.own_code import with_python_objects
@@ -28,9 +29,11 @@ from sb3_ext.experiment.loading.training import PLAIN_NETWORK, network_options
 from sb3_ext.experiment.loading.trust import restricted_imports, vet_run
 from sb3_ext.experiment.plain_data import plain
 from sb3_ext.experiment.registry import LIBRARIES, algorithm_name, keyword_parameters
+from sb3_ext.language.events import event_set
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS
 
 _OBSERVATION_NORMALIZATION = ("norm_obs", "clip_obs", "epsilon", "norm_obs_keys")
+_OBSERVED_OF_AN_INSTRUCTION = ("events", "instruction", "instruction_from")
 _WRAPPER_LIBRARIES = (*LIBRARIES, "gymnasium", "minigrid")
 # Beside `RewardWrapper`s, the wrappers of those libraries that leave observations and actions as they are.
 _NEUTRAL_WRAPPERS = {
@@ -161,6 +164,7 @@ class _Fitting:
         if (frames := self._agent.surroundings.frame_stack) != (self._config.recipe.frame_stack or 1):
             self._conflict("frame_stack", frames)
             self.entry["frame_stack"] = frames if frames > 1 else None
+        self._take_plan()
         self._take_history()
         self._take_task_order()
         for key in ("env_wrapper", "vec_env_wrapper"):
@@ -195,12 +199,28 @@ class _Fitting:
             settings = Normalization(**chosen).model_dump(exclude_defaults=True)
             self.entry["normalize"] = {name: chosen[name] for name in ("norm_obs", "norm_reward")} | settings
 
+    def _take_plan(self) -> None:
+        """The agent observes its place in its plan. What is paid for progress is the entry's to change."""
+        stored, own = _instruction_settings(self._stored("language")), _instruction_settings(self.entry)
+        agents = {key: stored[key] for key in _OBSERVED_OF_AN_INSTRUCTION if key in stored}
+        if plain(agents) == plain({key: own[key] for key in _OBSERVED_OF_AN_INSTRUCTION if key in own}):
+            return
+        differing = next(key for key in _OBSERVED_OF_AN_INSTRUCTION if plain(own.get(key)) != plain(agents.get(key)))
+        self._conflict(f"language.{differing}", agents.get(differing))
+        stored = with_python_objects({"language": stored}, self._run, self._trust)["language"]
+        if stored and plain(stored["events"]) != plain(own.get("events")):
+            with restricted_imports(self._trust):
+                event_set(stored["events"])
+        vet_run({"language": stored}, "", None, self._trust)
+        paid = {key: value for key, value in own.items() if key not in _OBSERVED_OF_AN_INSTRUCTION}
+        self.entry["language"] = stored | paid if stored else None
+
     def _take_history(self) -> None:
-        stored, language = self._run.config.get("language"), self._config.recipe.language
+        stored, language = self._run.config.get("language"), EnvRecipe.from_entry("", self.entry).language
         history = stored.get("append_history", False) if isinstance(stored, dict) else False
         if language is None and history:
             raise OptionError("language", f"{self._saved.name} observes its {history}, so it needs its `language` too")
-        if language is not None and language.append_history != history:
+        if isinstance(language, LanguageConfig) and language.append_history != history:
             self._conflict("language.append_history", history)
             self.entry["language"] = self.entry["language"] | {"append_history": history}
 
@@ -300,6 +320,12 @@ def _same_argument(given: Any, agents: Any) -> bool:
         if isinstance(layers, list) and isinstance(by_network, dict):
             return all(each == layers for each in by_network.values())
     return given == agents
+
+
+def _instruction_settings(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """The entry's `language`, if that follows a plan."""
+    language = entry.get("language")
+    return language if isinstance(language, dict) and "events" in language else {}
 
 
 def _described(calls: list[Call]) -> list[tuple[str, Any]]:

@@ -31,6 +31,7 @@ from sb3_ext.experiment.evaluation_results import Evaluation
 from sb3_ext.experiment.evaluator import Evaluator, OnEvaluation
 from sb3_ext.experiment.fine_tuning import fitted_to_agent
 from sb3_ext.experiment.folder import FolderGoneError, RunFolder, now
+from sb3_ext.experiment.language import LanguageConfig
 from sb3_ext.experiment.loading.trust import restricted_imports
 from sb3_ext.experiment.logs import LogFiles, MetricsWriter, check_tensorboard
 from sb3_ext.experiment.models import adopt_replay_buffer, build_model, training_env, uses_async_workers
@@ -291,11 +292,12 @@ def _configured_callbacks(config: RunConfig) -> list[BaseCallback]:
         callbacks = [target if isinstance(target, BaseCallback) else target(**kwargs) for target, kwargs in calls]
         if not all(isinstance(callback, BaseCallback) for callback in callbacks):
             raise InputError("each should be a subclass of SB3's BaseCallback")
-    if config.recipe.language is not None:
-        from sb3_ext.callbacks.shaping import ShapingLogger
-
-        callbacks.append(ShapingLogger())
-    elif (config.recipe.env_wrapper or config.recipe.vec_env_wrapper) and algorithm_name(config.algorithm) != "ars":
+    recipe = config.recipe
+    if recipe.language is not None:
+        callbacks.append(recipe.language.logger())
+    may_shape = recipe.env_wrapper or recipe.vec_env_wrapper or recipe.language
+    logs_returns = isinstance(recipe.language, LanguageConfig)
+    if may_shape and not logs_returns and algorithm_name(config.algorithm) != "ars":
         callbacks.append(ShapedReturnLogger())  # ARS shows callbacks no rewards, and scores by Monitor's returns
     return callbacks
 

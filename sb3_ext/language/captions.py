@@ -1,5 +1,7 @@
 """A model that needs no training data: describe the state in words and compare that with the instruction."""
 
+import re
+import warnings
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -19,6 +21,10 @@ from sb3_ext.storage.imports import import_object, is_import_path
 
 Captioner = Callable[[Any], str]
 CAPTIONERS: dict[str, Captioner] = {"minigrid": caption_view}
+_ORDER_AND_NEGATION = re.compile(
+    r"\b(?:then|after|afterwards|before|once|first|finally|until"
+    r"|not|dont|never|no|avoid|avoiding|without|away from|(?:keep|stay) (?:off|out))\b"
+)
 
 
 class CaptionModel(LanguageModel):
@@ -36,6 +42,12 @@ class CaptionModel(LanguageModel):
         return _Captions(StateReader(venv), self._embed_caption)
 
     def encode(self, sentence: str) -> np.ndarray:
+        if needs_a_plan := _ORDER_AND_NEGATION.findall(sentence):
+            warnings.warn(
+                f"the instruction says {needs_a_plan[0]!r}, but a caption's likeness to it follows neither order nor "
+                "negation. InstructionReward does: in YAML, give `language` its `events` (see docs/language.md).",
+                stacklevel=2,
+            )
         return self._embed(sentence)
 
     def relatedness(self, summaries: np.ndarray, sentences: np.ndarray) -> np.ndarray:

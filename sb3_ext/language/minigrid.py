@@ -13,6 +13,7 @@ OBJECTS = ("wall", "floor", "door", "key", "ball", "box", "goal", "lava")
 COLORS = ("red", "green", "blue", "purple", "yellow", "grey")
 DOOR_STATES = ("closed", "locked")
 CHANNELS = len(OBJECTS) + len(COLORS) + len(DOOR_STATES)
+MAX_VIEW_SIZE = 31  # a larger grid of three channels is a picture
 
 
 def _channel_table() -> np.ndarray:
@@ -26,11 +27,29 @@ def _channel_table() -> np.ndarray:
 
 
 _CHANNEL_TABLE = _channel_table()
+_CODES_OF_CHANNELS = np.array(
+    [(index + 2, 0, 0) for index in range(len(OBJECTS))]
+    + [(0, index, 0) for index in range(len(COLORS))]
+    + [(0, 0, index + 1) for index in range(len(DOOR_STATES))],
+    np.float32,
+)
 
 
 def one_hot(image: np.ndarray) -> np.ndarray:
     """[width, height, 3 codes] -> [width, height, CHANNELS]."""
     return _CHANNEL_TABLE[image[..., 0], image[..., 1], image[..., 2]]
+
+
+def grid_codes(observations: Any) -> np.ndarray:
+    """A batch of views as MiniGrid codes them, [envs, width, height, 3], from its own form or from `OneHotView`'s."""
+    views = observations.get("image") if isinstance(observations, dict) else observations
+    shape = getattr(views, "shape", ())
+    if len(shape) == 4 and shape[3] == 3 and shape[1] == shape[2] <= MAX_VIEW_SIZE and shape[1] % 2:
+        return views.astype(np.uint8, copy=False)
+    size = round((shape[1] / CHANNELS) ** 0.5) if len(shape) == 2 else 0
+    if size % 2 == 0 or shape[1] != size * size * CHANNELS:
+        raise InputError("the minigrid events need MiniGrid's partial view: its grid of codes, or OneHotView's vector")
+    return (views.reshape(-1, size, size, CHANNELS) @ _CODES_OF_CHANNELS).astype(np.uint8)
 
 
 class OneHotView(gymnasium.ObservationWrapper):

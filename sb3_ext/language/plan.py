@@ -1,13 +1,15 @@
-"""What an instruction asks for: events in order, and events to avoid."""
+"""What an instruction asks for: events in order, and events to avoid; and an episode's progress through it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 from sb3_ext.errors import InputError, did_you_mean
 
 MAX_STAGES = 32
 MAX_COUNT = 100
+_FIELDS = ("stages", "avoid", "text")
 
 
 @dataclass(frozen=True, init=False)
@@ -19,15 +21,19 @@ class Plan:
     """
 
     stages: list[list[str]]
-    avoid: list[str] = field(default_factory=list)
+    avoid: list[str]
+    text: str = field(compare=False)  # the sentence that it was read from, if any
 
-    def __init__(self, stages: Sequence[str | Sequence[str]] = (), avoid: str | Sequence[str] = ()) -> None:
+    def __init__(
+        self, stages: Sequence[str | Sequence[str]] = (), avoid: str | Sequence[str] = (), text: str = ""
+    ) -> None:
         if not isinstance(stages, list | tuple):
             raise InputError(f"a plan's stages are a list, not {stages!r:.80}")
         if len(stages) > MAX_STAGES:
             raise InputError(f"the plan has {len(stages)} stages; the limit is {MAX_STAGES}")
         object.__setattr__(self, "stages", [_descriptions(stage, "a stage") for stage in stages])
         object.__setattr__(self, "avoid", list(dict.fromkeys(_descriptions(avoid, "avoid"))))
+        object.__setattr__(self, "text", str(text))
         self._check()
 
     def _check(self) -> None:
@@ -57,19 +63,55 @@ class Plan:
         numbered = [f"{number}. {label}" for number, label in enumerate(self.labels, 1)]
         return "\n".join([*numbered, *(f"Avoid: {event}" for event in self.avoid)])
 
-    def to_dict(self) -> dict[str, list[list[str]] | list[str]]:
+    def to_dict(self) -> dict[str, object]:
         """The plan as YAML and JSON hold it."""
-        return {"stages": [list(stage) for stage in self.stages], "avoid": list(self.avoid)}
+        origin = {"text": self.text} if self.text else {}
+        return origin | {"stages": [list(stage) for stage in self.stages], "avoid": list(self.avoid)}
 
     @classmethod
-    def from_dict(cls, fields: Mapping[str, object]) -> "Plan":
-        """The inverse of `to_dict`. Either field may be left out."""
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Plan":
+        """The inverse of `to_dict`. Any field may be left out."""
         for key in fields:
-            if key not in ("stages", "avoid"):
-                raise InputError(
-                    f"a plan has stages and avoid, not {key!r}.{did_you_mean(str(key), ['stages', 'avoid'])}"
-                )
-        return cls(fields.get("stages") or (), fields.get("avoid") or ())  # type: ignore[arg-type]
+            if key not in _FIELDS:
+                raise InputError(f"a plan has stages and avoid, not {key!r}.{did_you_mean(str(key), _FIELDS)}")
+        return cls(**{key: value for key, value in fields.items() if value is not None})
+
+
+class Progress:
+    """How far one episode has come through its plan. It only ever moves forward."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._enter(0)
+
+    def _enter(self, stage: int) -> None:
+        self.stage = stage  # the number of stages passed
+        self.pending = Counter(self.plan.stages[stage] if stage < len(self.plan.stages) else ())
+
+    @property
+    def value(self) -> float:
+        """The stages passed, and the share of the current stage's events that have happened."""
+        return self.stage + (1 - self.pending.total() / len(self.plan.stages[self.stage]) if self.pending else 0)
+
+    def advance(self, events: Set[str]) -> bool:
+        """Count the events of one step, and say whether any was pending. Each counts once, in one stage."""
+        unused = set(events)
+        while due := unused.intersection(self.pending):
+            unused -= due
+            self.pending -= Counter(due)
+            if self.pending:
+                break
+            self._enter(self.stage + 1)
+        return len(unused) < len(events)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"plan": self.plan.to_dict(), "stage": self.stage, "pending": list(self.pending.elements())}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Progress":
+        progress = cls(Plan.from_dict(state["plan"]))
+        progress.stage, progress.pending = int(state["stage"]), Counter(state["pending"])
+        return progress
 
 
 def _descriptions(events: object, what: str) -> list[str]:

@@ -53,3 +53,12 @@ def test_a_pretrained_encoder_understands_words_that_it_was_not_trained_on(tmp_p
     save_model(train_model(clips, TrainingOptions(sentence_model=DEFAULT_SENTENCE_MODEL, steps=60)), tmp_path)
     _, left, right, _ = probe(load_model(tmp_path), "Stroll leftwards")
     assert left > 0.3 > -0.3 > right
+
+
+@pytest.mark.parametrize(
+    ("sentence", "word"),
+    [("Get the key, then leave", "then"), ("Don't touch lava", "dont"), ("keep off it", "keep off")],
+)
+def test_a_caption_warns_of_order_and_negation(sentence, word):
+    with pytest.warns(UserWarning, match=f"says '{word}'.*InstructionReward"):
+        LanguageReward(make_vec_env(Corridor), instruction=sentence, captioner=str)

@@ -14,7 +14,9 @@ from sb3_ext.experiment.config.kinds import unknown_key
 from sb3_ext.experiment.config.names import import_class, resolve_names
 from sb3_ext.experiment.config.recipe import Call
 from sb3_ext.experiment.env_ids import find_env
+from sb3_ext.experiment.language import InstructionConfig
 from sb3_ext.experiment.registry import algorithm_name, keyword_parameters
+from sb3_ext.parallel.modes import parse_mode, steps_envs_apart
 
 if TYPE_CHECKING:
     from sb3_ext.experiment.config.run_config import RunConfig
@@ -45,6 +47,8 @@ def refuse_missing_objects(entry: Mapping[str, Any]) -> None:
 def check_tasks(config: "RunConfig") -> None:
     if config.recipe.tasks and algorithm_name(config.algorithm) != "multihead_dqn":
         raise OptionError("tasks", f"{config.algo} learns one task. Use --algo multihead_dqn.")
+    if config.recipe.tasks and isinstance(config.recipe.language, InstructionConfig):
+        raise OptionError("language.events", "follows the plan of one env, so it cannot stand beside tasks")
     if config.recipe.tasks and config.recipe.frame_stack:
         raise OptionError("frame_stack", "cannot stack several tasks' observations. Stack them in an env_wrapper.")
 
@@ -83,6 +87,22 @@ def check_vec_env(config: "RunConfig") -> None:
         ale_preprocessing(config.recipe)
 
 
+def check_env_backend(config: "RunConfig") -> None:
+    recipe, backend = config.recipe, config.recipe.env_backend
+    if backend is None:
+        return
+    if config.settings.vec_env != "dummy":
+        raise OptionError("env_backend", f"steps the envs itself, so leave out --vec-env {config.settings.vec_env}")
+    if recipe.tasks:
+        raise OptionError("env_backend", "runs copies of one env, so it cannot stand beside tasks")
+    if steps_envs_apart(parse_mode(config.options.get("asynchronous"))):
+        raise OptionError("env_backend", "steps all envs together, so of the asynchronous modes it takes hogwild")
+    if backend == "envpool" and recipe.env_wrapper:
+        raise OptionError("env_wrapper", "cannot wrap EnvPool's envs, which run in C++. Use vec_env_wrapper.")
+    if backend == "envpool" and recipe.monitor_kwargs.model_fields_set:
+        raise OptionError("monitor_kwargs", "do not apply to EnvPool's envs, which have no Monitor")
+
+
 def check_constructor(config: "RunConfig") -> None:
     """Our algorithms check their own options, with no need of an env."""
     arguments = constructor_arguments(config, None)
@@ -91,4 +111,4 @@ def check_constructor(config: "RunConfig") -> None:
             config.algorithm(env=None, _init_setup_model=False, **arguments)  # type: ignore[call-arg]
 
 
-CHECKS = (check_tasks, check_names, check_vec_env, check_constructor)
+CHECKS = (check_tasks, check_names, check_env_backend, check_vec_env, check_constructor)

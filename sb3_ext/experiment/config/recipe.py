@@ -1,13 +1,13 @@
 """The keys of an entry that say how to build its env."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator
 
 from sb3_ext.experiment.config.kinds import Count, Fraction, Positive, Real, validate_model
 from sb3_ext.experiment.config.overrides import parse_expression_keys
-from sb3_ext.experiment.language import LanguageConfig, validate_language
+from sb3_ext.experiment.language import InstructionConfig, LanguageConfig, validate_language
 
 
 class Call(NamedTuple):
@@ -70,11 +70,12 @@ class TaskRecipe(Section):
 class EnvRecipe(Section):
     env_id: str  # with `tasks`, the entry's name
     env_kwargs: Kwargs = {}
+    env_backend: Literal["envpool", "gymnasium"] | None = None
     tasks: dict[str, TaskRecipe] = {}
     monitor_kwargs: Monitoring = Monitoring()
     env_wrapper: Calls = []
     vec_env_wrapper: Calls = []
-    language: LanguageConfig | None = None
+    language: InstructionConfig | LanguageConfig | None = None
     normalize: Normalization | None = None
     frame_stack: Count | None = None
     gamma: Fraction = 0.99  # the algorithm's; normalisation and shaping discount by it
@@ -105,7 +106,7 @@ class EnvRecipe(Section):
 
     @field_validator("language", mode="before")
     @classmethod
-    def _language(cls, value: Any) -> LanguageConfig:
+    def _language(cls, value: Any) -> InstructionConfig | LanguageConfig:
         return validate_language(value)
 
     @field_validator("tasks", mode="before")

@@ -22,7 +22,8 @@ from sb3_ext.experiment.config.recipe import EnvRecipe
 from sb3_ext.experiment.config.settings import RunSettings
 from sb3_ext.experiment.config.sizes import out_of_memory
 from sb3_ext.experiment.config.sources import choose_entry, read_entries, shipped_file
-from sb3_ext.experiment.env_ids import find_env
+from sb3_ext.experiment.env_ids import find_env, register_for_backend
+from sb3_ext.experiment.language import InstructionConfig
 from sb3_ext.experiment.registry import ALGORITHMS, algorithm_class, algorithm_name, keyword_parameters
 from sb3_ext.storage.imports import import_modules
 
@@ -112,6 +113,8 @@ class RunConfig:
         exact = {key: (options | counts).get(key, value) for key, value in self.hyperparams.items()}
         if algorithm_name(self.algorithm) == "multihead_dqn" and not exact.get("tasks"):
             exact["tasks"] = [self.env]
+        if isinstance(self.recipe.language, InstructionConfig):
+            exact["language"] = self.recipe.language.with_plan()
         return replace(self, hyperparams=exact | frame_skip_fix(self.recipe))
 
     @contextmanager
@@ -149,6 +152,8 @@ def load_config(
     import_modules(run_settings.gym_packages)
     algorithm = algorithm_class(algo)
     document = read_entries(conf_file or shipped_file(algorithm))
+    for entry in (overrides, document.data.get(env), document.data.get("default")):
+        register_for_backend(env, entry)
     name = choose_entry(document, env)
     algo = algo.lower() if algo.lower() in ALGORITHMS else algo
     if "tasks" not in document.data[name] and "tasks" not in (overrides or {}):

@@ -8,7 +8,7 @@ from typing import Any
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.config.documents import PYTHON_OBJECT
 from sb3_ext.experiment.config.sources import choose_entry, read_entries
-from sb3_ext.experiment.env_ids import UnknownEnvError, bare_id, find_env
+from sb3_ext.experiment.env_ids import UnknownEnvError, bare_id, find_env, register_for_backend
 from sb3_ext.experiment.loading.stored_run import StoredRun
 from sb3_ext.experiment.loading.successors import successor_of
 from sb3_ext.experiment.loading.trust import is_env_package
@@ -19,7 +19,7 @@ from sb3_ext.storage.known import UntrustedError
 
 def register_env(env_id: str, run: StoredRun, trust: bool) -> None:
     """Import the modules that `run` was trained with, unless `env_id` is registered without them."""
-    if _is_registered(env_id):
+    if _is_registered(env_id, run):
         return
     modules = env_modules(run)
     if not trust:
@@ -27,9 +27,9 @@ def register_env(env_id: str, run: StoredRun, trust: bool) -> None:
     elif (run.conf_file or "").endswith(".py") and not run.gym_packages:  # a Python config can register envs
         with suppress(InputError):
             read_entries(str(run.conf_file))
-    if not _is_registered(env_id):
+    if not _is_registered(env_id, run):
         import_modules(modules)
-    if run.env_module == "__main__" and not _is_registered(env_id):
+    if run.env_module == "__main__" and not _is_registered(env_id, run):
         raise UnknownEnvError(
             f"the run's env {run.env_id} was defined in the script that trained it. "
             "Move it to a module that registers it, and name that with --gym-packages."
@@ -51,7 +51,8 @@ def env_modules(run: StoredRun) -> list[str]:
     return given or ([run.env_module] if run.env_module and run.env_module != "__main__" else [])
 
 
-def _is_registered(env_id: str) -> bool:
+def _is_registered(env_id: str, run: StoredRun) -> bool:
+    register_for_backend(env_id, run.config)
     try:
         find_env(bare_id(env_id))
     except UnknownEnvError:

@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from sb3_ext.experiment.config.overrides import parse_expression_keys
+from sb3_ext.language.sentence_model import DEFAULT_SENTENCE_MODEL
 from sb3_ext.storage.imports import imports_through
 from sb3_ext.storage.known import UntrustedError, model_class, wrapper_class
 
@@ -55,10 +56,18 @@ def vet_run(
     for text in [env_id, *_texts(entry.get("tasks")), *filter(_MODULE_AND_ID.match, _texts(entry.get("env_kwargs")))]:
         if ":" in text and text.rpartition(":")[0] not in allowed:
             raise UntrustedError(f"the env id {text!r} names a module to import")
+    if (model := _sentence_model_to_load(entry.get("language"))) not in (None, DEFAULT_SENTENCE_MODEL):
+        raise UntrustedError(f"the run reads its instructions with the sentence model {model!r}")
     wrappers = parse_expression_keys({key: entry.get(key) for key in _WRAPPER_KEYS})
     for key in _WRAPPER_KEYS:
         if "filename" in _texts(wrappers[key]):
             raise UntrustedError(f"the run's {key} names a file to write")
+
+
+def _sentence_model_to_load(language: Any) -> Any:
+    """A stored plan needs none. Missions, and a sentence put in a plan's place, are read when the env is built."""
+    has_sentences = isinstance(language, Mapping) and not isinstance(language.get("instruction"), Mapping)
+    return language.get("sentence_model") if has_sentences and "events" in language else None
 
 
 def _texts(value: Any) -> Iterable[str]:

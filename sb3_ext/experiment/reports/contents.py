@@ -78,6 +78,8 @@ class Contents:
         if sum(len(each.finished) for each in ranking) > 1:
             yield from self._picture(task, "scores", figures.scores_figure(task, "return", ranking, colours))
         yield from self._picture(task, "diagnostics", figures.curves_figure(task, groups, figures.DIAGNOSTICS, colours))
+        for group in groups[: len(figures.PALETTE)]:
+            yield from self._picture(task, "stages", figures.stages_figure(task, group))
         if settings := tables.settings_table(groups):
             yield from (Heading("Settings that differ", level=3), settings)
 

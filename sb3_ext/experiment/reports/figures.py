@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import permutations
+from itertools import cycle, permutations
 from statistics import median_low
 from string import ascii_uppercase
 from typing import Any
@@ -90,6 +90,23 @@ def curves_figure(task: str, groups: Sequence[Group], kinds: Sequence[Kind], col
                 _draw_group(axes, group, task, Kind.SHAPED_RETURN, colour)
         lengths = [max(ends) for group in groups if (ends := _ends(group, task, kind))]
         _choose_scales(axes, kind, lengths)
+    return figure
+
+
+def stages_figure(task: str, group: Group) -> Figure | None:
+    """The share of a group's episodes that pass each stage of its instruction."""
+    labels = list(dict.fromkeys(label for run in group.runs for label in run.stages))
+    if not labels:
+        return None
+    colours = dict(zip(labels, cycle(PALETTE), strict=False))
+    legend = {label: Line2D([], [], color=colour) for label, colour in colours.items()}
+    figure, (axes,) = _panels(f"{task}: {group.label}", 1, legend)
+    for label, colour in colours.items():
+        runs = [run for run in group.runs if label in run.stages]
+        band = Band.of([run.stages[label] for run in runs], [run.is_finished for run in runs])
+        axes.plot(band.x, band.middle, color=colour, lw=1.6, marker="o" if len(band.x) == 1 else "")
+        axes.fill_between(band.x, band.low, band.high, color=colour, alpha=0.16, lw=0)
+    axes.set(title="Share of episodes that pass each stage", xlabel="steps", xlim=(0, None), ylim=(-0.03, 1.03))
     return figure
 
 

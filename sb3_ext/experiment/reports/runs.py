@@ -1,5 +1,6 @@
 """One run folder, ours or the zoo's, as a report sees it."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from sb3_ext.experiment.reports.episodes import Episodes
 from sb3_ext.experiment.reports.finding import settings_folder
 from sb3_ext.experiment.reports.log_files import read_evaluations, read_metrics
 from sb3_ext.experiment.reports.settings import flat_settings, read_mapping
+from sb3_ext.language.plan import MAX_STAGES, Plan
 
 RECENT_EPISODES = 100
 _ELAPSED, _STEP = "time/time_elapsed", "step"
@@ -43,6 +45,7 @@ class ReportedRun:
     steps: int = 0
     seconds: float | None = None
     curves: dict[tuple[str, Kind], Curve] = field(default_factory=dict)
+    stages: dict[str, Curve] = field(default_factory=dict)  # of its instruction: the share of episodes that pass each
     scores: dict[str, Score] = field(default_factory=dict)
     success_rates: dict[str, float] = field(default_factory=dict)  # of the final evaluation, where the env reports it
 
@@ -70,7 +73,8 @@ def read_run(path: Path, notes: list[str]) -> ReportedRun:
 
     keys = [_metric_keys(task) for task in named] or [_metric_keys(None)]
     wanted = {key for of_task in keys for choices in of_task.values() for key in choices}
-    metrics = read_metrics(path / METRICS, {*wanted, *_SHAPING_KEYS.values(), _ELAPSED, _STEP}, notes)
+    stages = _stage_labels(config.get("language"))
+    metrics = read_metrics(path / METRICS, {*wanted, *stages, *_SHAPING_KEYS.values(), _ELAPSED, _STEP}, notes)
     evaluations = read_evaluations(path / "evaluations.npz", len(named), notes)
     logged = [curve.x.max() for curve in (*metrics.values(), *evaluations.values())]
     run.steps = int(max([_count(record.get("timesteps")), *logged]))
@@ -95,7 +99,19 @@ def read_run(path: Path, notes: list[str]) -> ReportedRun:
     for kind, key in _SHAPING_KEYS.items():
         if key in metrics:  # over all tasks
             run.curves[run.env, kind] = Curve.smoothed(*metrics[key])
+    run.stages = {label: Curve.smoothed(*metrics[key]) for key, label in stages.items() if key in metrics}
     return run
+
+
+def _stage_labels(language: Any) -> dict[str, str]:
+    """By the key under which each stage is logged. Missions have stages too, but no words for them."""
+    if not (isinstance(language, dict) and "events" in language):
+        return {}
+    labels = [f"stage {number}" for number in range(1, MAX_STAGES + 1)]
+    if isinstance(plan := language.get("instruction"), dict):
+        with suppress(InputError):
+            labels = str(Plan.from_dict(plan)).splitlines()
+    return {f"instruction/stage_{number}": label for number, label in enumerate(labels, 1)}
 
 
 def _describe_ours(path: Path, notes: list[str]) -> _Description:
