@@ -23,7 +23,8 @@ FORWARD, TOGGLE = 2, 5  # MiniGrid's actions
 KINDS = ("open door", "closed door", "locked door", "key", "ball", "box", "goal", "lava", "wall")
 OPEN, CLOSED, LOCKED, KEY, BALL, BOX, GOAL, LAVA, WALL = range(len(KINDS))
 NOTHING = -1
-N_KINDS, N_COLORS, N_CARRIED = len(KINDS), len(COLORS), 3
+N_KINDS, N_COLORS, N_CARRIED, N_DIRECTIONS = len(KINDS), len(COLORS), 3, 4
+N_CHANNELS = N_KINDS + 1
 
 PICK_UP, DROP, GO_TO, OPEN_UP, UNLOCK, CLOSE, STEP_ON, PUT = range(8)
 _SKILLS = {PICK_UP: 0, DROP: 1, GO_TO: 2, STEP_ON: 2, OPEN_UP: 3, UNLOCK: 3, CLOSE: 3, PUT: 4}
@@ -133,20 +134,20 @@ def _blank_batch(space: spaces.Space) -> Any:
 class MiniGridView:
     """The agent's view, one-hot by kind, and a block for each goal that marks the cells which the goal names.
 
-    A block also has the kind of the cell ahead and of what is carried. Colours matter only through the marks, so what
-    is learned about the red ball holds for the blue one. An env that is wrapped in `OneHotView` keeps that view, with
-    its colours, in place of the first part.
+    The view has one more channel, for the doors that the carried key fits, and the agent's direction if the env gives
+    it. A block also has the kind of the cell ahead and of what is carried. Colours matter in no other way, so what is
+    learned about the red ball holds for the blue one. An env in `OneHotView` keeps that view, with its colours.
     """
 
     def __init__(self, space: spaces.Space, n_envs: int, n_blocks: int, shows_prohibitions: bool) -> None:
         n_cells = grid_codes(_blank_batch(space))[0, ..., 0].size
         self._keeps_view = len(space.shape or ()) == 1
-        self._view_size = spaces.flatdim(space) if self._keeps_view else n_cells * N_KINDS
-        self._shows_prohibitions = shows_prohibitions
+        self._view_size = spaces.flatdim(space) if self._keeps_view else n_cells * N_CHANNELS
+        self._has_direction = isinstance(space, spaces.Dict) and "direction" in space.spaces
         # For each block: the times pending, the things marked, and those marked instead while one of them is carried.
         self._goals = np.zeros((n_envs, n_blocks + shows_prohibitions, 3), np.int64)
         self._stages_passed = np.zeros(n_envs, np.uint8)
-        self._size = self._view_size + self._goals.shape[1] * (n_cells + N_KINDS + N_CARRIED + 1) + 1
+        self._size = self._view_size + self._goals.shape[1] * (n_cells + N_KINDS + N_CARRIED + 1) + N_DIRECTIONS + 1
         self.space: spaces.Space = spaces.Box(0, 255, (self._size,), np.uint8)
 
     def set_goals(self, slot: int, goals: Sequence[Goal], stages_passed: int, avoid: Sequence[str]) -> None:
@@ -161,8 +162,9 @@ class MiniGridView:
         shown = np.zeros((len(slots), self._size), np.uint8)
         if self._keeps_view:
             shown[:, : self._view_size] = observations
-        start = self._view_size
-        _draw(grid_codes(observations), slots, self._goals, self._stages_passed, not self._keeps_view, start, shown)
+        grids = grid_codes(observations)
+        directions = observations["direction"] if self._has_direction else np.full(len(slots), NOTHING)
+        _draw(grids, directions, slots, self._goals, self._stages_passed, not self._keeps_view, self._view_size, shown)
         return shown
 
 
@@ -216,6 +218,7 @@ def _detect(before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.nd
 @kernel()
 def _draw(
     grids: np.ndarray,
+    directions: np.ndarray,
     slots: np.ndarray,
     goals: np.ndarray,
     stages_passed: np.ndarray,
@@ -229,10 +232,13 @@ def _draw(
     for env, slot in enumerate(slots):
         for x in range(width):
             for y in range(height):
-                things[x * height + y] = thing = _thing(grids, env, x, y)
-                if draws_view and thing != NOTHING:
-                    shown[env, (x * height + y) * N_KINDS + thing // N_COLORS] = 1
+                things[x * height + y] = _thing(grids, env, x, y)
         carried, ahead = things[own_cell], things[own_cell - 1]
+        for cell in range(n_cells if draws_view else 0):
+            if things[cell] != NOTHING:
+                kind, color = divmod(things[cell], N_COLORS)
+                shown[env, cell * N_CHANNELS + kind] = 1
+                shown[env, cell * N_CHANNELS + N_KINDS] = kind <= LOCKED and carried == KEY * N_COLORS + color
         for block in range(goals.shape[1]):
             times, marked = goals[slot, block, 0], goals[slot, block, 1]
             if not times:
@@ -247,4 +253,6 @@ def _draw(
             if KEY <= carried // N_COLORS <= BOX:
                 shown[env, start + n_cells + N_KINDS + carried // N_COLORS - KEY] = 1
             shown[env, start + n_cells + N_KINDS + N_CARRIED] = times
+        if 0 <= directions[env] < N_DIRECTIONS:
+            shown[env, -2 - directions[env]] = 1
         shown[env, -1] = stages_passed[slot]

@@ -88,11 +88,20 @@ def test_a_block_marks_what_is_to_be_moved_and_once_that_is_carried_where_it_goe
     venv = room(things, plan=Plan(["put the red ball next to the grey key"], avoid="picked up the blue ball"))
 
     def marks(observations):
-        blocks = observations[0, 441:-1].reshape(3, 62)
+        blocks = observations[0, 490:-5].reshape(3, 62)
         return [np.argwhere(block[:49].reshape(7, 7)).tolist() for block in blocks]
 
     assert marks(venv.reset()) == [[[3, 5]], [], [[4, 5]]]
     assert marks(venv.step(np.array([PICK_UP]))[0]) == [[[2, 4]], [], [[4, 5]]]
+
+
+def test_the_view_has_kinds_the_doors_that_the_key_fits_and_the_direction():
+    venv = room({(4, 2): Door("red", is_locked=True), (4, 4): Door("blue", is_locked=True)}, Key("red"))
+    (shown,) = venv.reset()
+    view = shown[:490].reshape(7, 7, 10)
+    assert [view[cell].nonzero()[0].tolist() for cell in [(2, 5), (4, 5), (3, 5), (3, 6)]] == [[2, 9], [2], [], [3]]
+    assert shown[-5:-1].tolist() == [0, 0, 0, 1]
+    assert venv.step(np.array([RIGHT]))[0][0, -5:-1].tolist() == [0, 0, 1, 0]
 
 
 def test_a_thing_is_picked_up_before_it_is_put():
