@@ -2,15 +2,16 @@
 
 import inspect
 import io
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.save_util import load_from_zip_file, open_path
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -18,7 +19,9 @@ from sb3_ext.envs.lean import make_lean
 from sb3_ext.errors import InputError
 from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.schedules import Clocks, ScheduleSpec, parse_schedule
+from sb3_ext.storage.arrays import read_tensors
 from sb3_ext.storage.atomic import saving_to
+from sb3_ext.storage.model_zip import TARGET_COUNTERS
 
 MODEL_FORMAT = 1
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -44,7 +47,18 @@ def sb3_arguments(parent: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_parameters(source: Any, device: torch.device | str) -> dict[str, Any]:
     """What `set_parameters` is given, as a dict of our own."""
-    return dict(source if isinstance(source, dict) else load_from_zip_file(source, device=device, load_data=False)[1])
+    if isinstance(source, dict):
+        return dict(source)
+    return load_from_zip_file(source, device=device, load_data=False)[1] | _target_counters(source)
+
+
+def _target_counters(source: Any) -> dict[str, Any]:
+    """The state of the target rules, where a run's zip holds it under a name that SB3 passes over."""
+    file: Any = open_path(source, "r", suffix="zip")
+    with file if file is not source else nullcontext(), zipfile.ZipFile(file) as archive:
+        if TARGET_COUNTERS not in archive.namelist():
+            return {}
+        return {"target_networks": read_tensors(archive.read(TARGET_COUNTERS))}
 
 
 class ModelSchedule:
@@ -130,7 +144,10 @@ class Extension(BaseAlgorithm):
     ) -> Self:
         """As SB3's, so it unpickles: `sb3_ext.load` reads a file that you do not trust. Keywords replace options."""
         kwargs["_given"] = frozenset(kwargs)  # so that they are checked against the stored options
-        return super().load(path, env, device, custom_objects, print_system_info, force_reset, **kwargs)
+        model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **kwargs)
+        if counters := _target_counters(path):
+            model.set_parameters(counters, exact_match=False)
+        return model
 
     def save(
         self,

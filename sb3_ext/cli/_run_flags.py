@@ -68,7 +68,6 @@ def config_from_arguments(args: argparse.Namespace, for_study: bool = True) -> "
     from sb3_ext.experiment.config import RunSettings, load_config
     from sb3_ext.experiment.config.overrides import parse_assignments
     from sb3_ext.experiment.env_ids import UnknownEnvError
-    from sb3_ext.experiment.fine_tuning import with_agents_settings_pinned
     from sb3_ext.parallel.ranks import refuse_ranks
 
     if for_study:
@@ -81,13 +80,12 @@ def config_from_arguments(args: argparse.Namespace, for_study: bool = True) -> "
     settings = {name: getattr(args, name) for name in RunSettings.model_fields}
     settings["eval_env_kwargs"] = parse_assignments(args.eval_env_kwargs) if args.eval_env_kwargs else None
     try:
-        config = load_config(args.algo, args.env, args.conf_file, overrides, **settings)
+        return load_config(args.algo, args.env, args.conf_file, overrides, **settings)
     except UnknownEnvError:
         if missing := _agents_missing_modules(args):
             advice = f"{args.trained_agent} needs its own modules: give --gym-packages {shlex.join(missing)}"
             raise UnknownEnvError(f"unknown env {args.env!r}. {advice}") from None
         raise
-    return with_agents_settings_pinned(config) if for_study else config
 
 
 def _agents_missing_modules(args: argparse.Namespace) -> list[str]:

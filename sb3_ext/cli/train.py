@@ -61,22 +61,18 @@ def _refuse_contradictions(args: argparse.Namespace) -> None:
 
 
 def _config(args: argparse.Namespace) -> "RunConfig":
-    from sb3_ext.experiment.fine_tuning import fitted_to_agent
-
     config, study = config_from_arguments(args, for_study=False), given_study_settings(args)
     if args.trial_id is not None:
         from sb3_ext.experiment.tuning import trial_config
 
-        config = trial_config(
-            fitted_to_agent(config), args.trial_id, study.pop("storage", None), study.pop("study_name", None)
-        )
+        config = trial_config(config, args.trial_id, study.pop("storage", None), study.pop("study_name", None))
     warn_of_unused(
         [name for name in ("storage", "study_name") if study.pop(name, None)],
         "here. Add --trial-id N to train with a trial's values, or search with `sb3-ext tune` (-optimize)",
     )
     warn_of_unused([name.replace("plots", "no-optim-plots") for name in study], "without -optimize")
     _point_to_resume(config.settings.trained_agent)
-    return fitted_to_agent(config)
+    return config
 
 
 def _point_to_resume(trained_agent: str) -> None:

@@ -20,7 +20,7 @@ from sb3_ext.experiment.config.sizes import TooLargeError
 from sb3_ext.experiment.config.sources import SINGLE_ENTRY, read_entries
 from sb3_ext.experiment.env_ids import UnknownEnvError, find_env, register_for_backend
 from sb3_ext.experiment.environments import env_misuse
-from sb3_ext.experiment.models import BufferTooLargeError, check_fit, check_memory, training_env
+from sb3_ext.experiment.models import check_fit, check_memory, training_env
 from sb3_ext.experiment.registry import algorithm_class
 from sb3_ext.storage.imports import ImportPathError, is_import_path
 
@@ -33,7 +33,6 @@ _ONLY_HERE = (
     ImportPathError,
     ImportError,
     gymnasium.error.DependencyNotInstalled,
-    BufferTooLargeError,
     TooLargeError,
 )
 # Settings that cannot be judged once another has been set aside.

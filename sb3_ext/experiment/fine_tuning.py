@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 import gymnasium
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.errors import InputError, OptionError
 from sb3_ext.experiment.config import EnvRecipe, RunConfig
@@ -33,6 +34,8 @@ from sb3_ext.language.events import event_set
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS
 
 _OBSERVATION_NORMALIZATION = ("norm_obs", "clip_obs", "epsilon", "norm_obs_keys")
+_REWARD_NORMALIZATION = ("norm_reward", "clip_reward", "gamma")
+_NO_NORMALIZATION = Normalization(norm_obs=False, norm_reward=False)
 _OBSERVED_OF_AN_INSTRUCTION = ("events", "instruction", "instruction_from")
 _WRAPPER_LIBRARIES = (*LIBRARIES, "gymnasium", "minigrid")
 # Beside `RewardWrapper`s, the wrappers of those libraries that leave observations and actions as they are.
@@ -68,6 +71,27 @@ def with_agents_settings_pinned(config: RunConfig) -> RunConfig:
     of_policy = {f"policy_kwargs.{name}" for policy in policies for name in keyword_parameters(policy)}
     of_input = {"frame_stack", *(f"normalize.{name}" for name in _OBSERVATION_NORMALIZATION)}
     return replace(config, pinned=config.pinned | {"policy", *PLAIN_NETWORK, *of_policy, *of_input})
+
+
+def overrides_to_repeat(config: RunConfig) -> dict[str, Any]:
+    """The overrides of a fitted `config` that would give way to the agent's values, were they read from a file."""
+    asked, pinned = config.recipe.normalize or _NO_NORMALIZATION, config.pinned
+    of_rewards = _normalization_overrides(asked, pinned).items()
+    values = {f"normalize.{name}": value for name, value in of_rewards if name in _REWARD_NORMALIZATION}
+    if values and not asked.norm_obs:  # which is otherwise on, once `normalize` has any setting
+        values["normalize.norm_obs"] = False
+    if "exploration_initial_eps" in pinned and config.hyperparams.get("exploration_initial_eps") == 1:
+        values["exploration_initial_eps"] = 1.0
+    return values | ({"env_kwargs": config.recipe.env_kwargs} if "env_kwargs" in pinned else {})
+
+
+def epsilon_starts_at_one(algorithm: type[BaseAlgorithm], entry: Mapping[str, Any]) -> bool:
+    if "exploration_initial_eps" not in keyword_parameters(algorithm):
+        return False
+    name, has_epsilon = algorithm_name(algorithm), any(key.startswith("exploration_") for key in entry)
+    explores_otherwise = name == "bootstrapped_dqn" or (name == "rainbow" and entry.get("noisy", True))
+    rule = _settings(entry.get("exploration", "" if explores_otherwise and not has_epsilon else "epsilon"))
+    return rule.get("type") == "epsilon" and "epsilon" not in rule and entry.get("exploration_initial_eps", 1) == 1
 
 
 class _Fitting:
@@ -175,16 +199,11 @@ class _Fitting:
         normalizer, asked = self._agent.surroundings.normalizer, self._config.recipe.normalize
         if normalizer is None and not self._run.config and was_normalized(self._saved):
             return  # its statistics are lost, and the entry may gather new ones
-        off = Normalization(norm_obs=False, norm_reward=False)
-        agents = off.model_dump(include={"norm_obs", "norm_reward"})
+        agents = _NO_NORMALIZATION.model_dump(include={"norm_obs", "norm_reward"})
         if normalizer is not None:
             agents = {name: getattr(normalizer, name) for name in (*_OBSERVATION_NORMALIZATION, *agents, "clip_reward")}
-        wanted, pinned = asked or off, self._config.pinned
-        given = {
-            name: getattr(wanted, name)
-            for name in Normalization.model_fields
-            if f"normalize.{name}" in pinned or ("normalize" in pinned and name in wanted.model_fields_set)
-        }
+        wanted, pinned = asked or _NO_NORMALIZATION, self._config.pinned
+        given = _normalization_overrides(wanted, pinned)
         if wanted.norm_obs != agents["norm_obs"] and ("norm_obs" in given or "normalize" in pinned):
             self._conflict("normalize", {"norm_obs": agents["norm_obs"]})
         for name in given.keys() & _OBSERVATION_NORMALIZATION if agents["norm_obs"] else ():
@@ -297,15 +316,18 @@ class _Fitting:
 
     def keep_exploration_low(self) -> None:
         """An epsilon that starts at 1 would have the agent act at random, so it starts at its final value."""
-        entry, parameters = self.entry, keyword_parameters(self._config.algorithm)
-        if "exploration_initial_eps" not in parameters or self._is_override("exploration_initial_eps"):
-            return
-        name, has_epsilon = algorithm_name(self._config.algorithm), any(key.startswith("exploration_") for key in entry)
-        explores_otherwise = name == "bootstrapped_dqn" or (name == "rainbow" and entry["noisy"])
-        rule = _settings(entry.get("exploration", "" if explores_otherwise and not has_epsilon else "epsilon"))
-        if rule.get("type") == "epsilon" and "epsilon" not in rule and entry.get("exploration_initial_eps", 1) == 1:
-            final = entry.get("exploration_final_eps", parameters["exploration_final_eps"].default)
-            entry["exploration_initial_eps"] = final
+        entry, algorithm = self.entry, self._config.algorithm
+        if epsilon_starts_at_one(algorithm, entry) and not self._is_override("exploration_initial_eps"):
+            default = keyword_parameters(algorithm)["exploration_final_eps"].default
+            entry["exploration_initial_eps"] = entry.get("exploration_final_eps", default)
+
+
+def _normalization_overrides(wanted: Normalization, pinned: frozenset[str]) -> dict[str, Any]:
+    return {
+        name: getattr(wanted, name)
+        for name in Normalization.model_fields
+        if f"normalize.{name}" in pinned or ("normalize" in pinned and name in wanted.model_fields_set)
+    }
 
 
 def _settings(choice: Any) -> dict[str, Any]:

@@ -39,9 +39,14 @@ def env_folder_name(env_id: str) -> str:
     return re.sub(r'[/\\<>"|?*\x00-\x1f]|^\.', "-", bare_id(env_id))
 
 
+def as_argument(path: str | Path) -> str:
+    """`path` in a form that is not taken for a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
 def shell_path(path: Path) -> str:
-    """`path` as one word of a command to paste, which is not taken for a flag."""
-    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+    """`path` as one word of a command to paste."""
+    return shlex.quote(as_argument(path))
 
 
 def reserve_numbered(parent: Path, stem: str) -> Path:

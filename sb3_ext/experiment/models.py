@@ -2,11 +2,8 @@
 
 import re
 import warnings
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import psutil
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -18,6 +15,7 @@ from sb3_ext.errors import OptionError
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.config.checks import blamed_on
 from sb3_ext.experiment.config.constructor import constructor_arguments
+from sb3_ext.experiment.config.sizes import TooLargeError, memory_bytes
 from sb3_ext.experiment.environments import build_env
 from sb3_ext.experiment.loading import training as saved
 from sb3_ext.experiment.loading.layout import locate
@@ -31,7 +29,7 @@ _SUITED = {spaces.Box: "sac, td3 or ppo", spaces.Discrete: "dqn, rainbow or ppo"
 _REFUSALS = (AssertionError, ValueError, TypeError, NotImplementedError, RuntimeError)  # how SB3 refuses its arguments
 
 
-class BufferTooLargeError(OptionError):
+class BufferTooLargeError(TooLargeError):
     """The replay buffer needs more memory than this machine has."""
 
 
@@ -142,18 +140,9 @@ def check_memory(config: RunConfig, env: VecEnv) -> None:
     share_frames = parse_replay(config.options.get("replay", "uniform"))[1] if has_our_buffer else False
     overlaps = config.options.get("optimize_memory_usage", False)
     needed = replay_bytes(env.observation_space, env.action_space, size, overlaps, share_frames)
-    if needed > (memory := _memory_bytes()):
+    if needed > (memory := memory_bytes()):
         raise BufferTooLargeError(
             "buffer_size",
             f"{size:,} transitions need {needed / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} GB of memory. "
             f"Lower it to well under {size * memory // needed:,}.",
         )
-
-
-def _memory_bytes() -> int:
-    """A container may be allowed less than the machine has."""
-    limits = [psutil.virtual_memory().total]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)

@@ -115,6 +115,8 @@ class Run:
         if self._is_new:  # otherwise the checkpoint has the buffer
             adopt_replay_buffer(self.model, config)
             preload_replay(self.model, settings)
+        elif hasattr(self.model, "warm_up_with_policy"):  # the checkpoint says if it does, and no run of 0.1.0 did
+            self.model.warm_up_with_policy = False
         self._callbacks = _configured_callbacks(config)
         self._learn_arguments: dict[str, Any] = {}
         if uses_async_workers(config):

@@ -16,6 +16,7 @@ from sb3_ext.experiment.aggregates import AGGREGATES
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.execution import Job, Outcome, Pool, Worker
 from sb3_ext.experiment.execution.rehearsal import rehearse
+from sb3_ext.experiment.fine_tuning import fitted_to_agent
 from sb3_ext.experiment.folder import RunFolder, env_folder_name
 from sb3_ext.experiment.ranks import resume_command
 from sb3_ext.experiment.saved_runs import needs_trust
@@ -41,6 +42,7 @@ def train_seeds(
     """In the order of `seeds`. A seed that fails does not stop the others: see its `outcome.status`."""
     refuse_ranks("a set of seeds")
     _check_seeds(seeds)
+    config = fitted_to_agent(config)
     pool = Pool(config, min(workers, len(seeds)), executor, ray_address)
     rehearse(config)
     if tracking:

@@ -1,10 +1,9 @@
 """What a run meets in use: reward wrappers, an extension, a renamed folder, a full disk, other readers of its zip."""
 
 import json
-import resource
 import shlex
 import shutil
-from contextlib import contextmanager
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from benchmarks.kills import differences
 from sb3_ext.cli import main
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.run import Run
+from tests.algorithms.test_failed_saves import room_for
 from tests.experiment.test_fine_tuning import CLIP, CONTINUOUS, WALK, configure, trained
 
 COSINE = {"type": "cosine", "start": 0.2}
@@ -66,8 +66,14 @@ def test_our_readers_keep_a_zips_clocks_and_target_counters(tmp_path):
     path = run.train().folder.final_model
     loaded = sb3_ext.load(path).model
     assert loaded.learning_rate == run.model.learning_rate == BY_UPDATES
-    assert loaded.get_parameters()["target_networks"] == run.model.get_parameters()["target_networks"]
-    unpickled = sb3_ext.DQN.load(path)
+    unpickled, refilled = sb3_ext.DQN.load(path), sb3_ext.DQN.load(run.folder.first_model)
+    refilled.set_parameters(path)
+    with path.open("rb") as file:
+        streamed = sb3_ext.DQN.load(file)
+        assert not file.closed
+    assert run.model.target_networks.updaters["q_net"].ticks > 0
+    for model in (loaded, unpickled, refilled, streamed):
+        assert model.get_parameters()["target_networks"] == run.model.get_parameters()["target_networks"]
     unpickled._n_updates = 3
     assert unpickled.lr_schedule(1) == 0.025
 
@@ -111,6 +117,22 @@ def test_the_shaped_return_survives_a_resume(tmp_path):
     assert {row["shaping/shaped_return"] for row in rows(folder) if "shaping/shaped_return" in row} == {2.5}
 
 
+@pytest.mark.parametrize("with_policy", [True, False])
+@pytest.mark.parametrize("algo", ["td3", "tqc"])
+def test_a_fine_tuning_run_resumes_its_warm_up_as_it_began_it(tmp_path, algo, with_policy):
+    config = configure(tmp_path, algo, CONTINUOUS, trained_agent=trained(tmp_path, algo, CONTINUOUS))
+    whole, halved = Run(config), Run(config)
+    for run in () if with_policy else (whole, halved):  # as under release 0.1.0
+        del run.model.warm_up_with_policy
+    whole.train()
+    with pytest.raises(KeyboardInterrupt):
+        halved.train([At(8, lambda: signal.raise_signal(signal.SIGINT))])
+    resumed = Run.resume(halved.folder.path, trust=True)
+    resumed.train()
+    assert halved.model.num_timesteps < 16 and resumed.model.warm_up_with_policy == with_policy
+    assert np.array_equal(resumed.model.replay_buffer.actions[:16], whole.model.replay_buffer.actions[:16])
+
+
 @pytest.mark.parametrize(("step", "renamed"), [(1, "run"), (10, "run"), (19, "parent"), (30, "run")])
 def test_a_renamed_run_goes_on_in_its_folder(tmp_path, step, renamed):
     config = configure(tmp_path, "a2c", {"n_timesteps": 30, "normalize": True}, save_freq=10, eval_freq=20)
@@ -133,16 +155,6 @@ def test_a_run_whose_folder_is_deleted_says_so(tmp_path):
     with pytest.raises(InputError, match="was deleted or moved to another disk"):
         run.train([At(12, lambda: shutil.rmtree(run.folder.path))])
     assert not run.folder.path.exists()
-
-
-@contextmanager
-def room_for(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.parametrize(

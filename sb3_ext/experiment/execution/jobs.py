@@ -1,6 +1,5 @@
 """One run as a piece of work that can be sent to another process, and what comes of it."""
 
-import errno
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,13 +9,12 @@ import torch
 
 from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.errors import BrokenEnvError, InputError, NonFiniteError
+from sb3_ext.experiment.causes import lack_of_space
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.evaluation_results import Evaluation
 from sb3_ext.experiment.folder import RunFolder
 from sb3_ext.experiment.run import Run
 from sb3_ext.experiment.tracking import Tracking, track
-
-_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -78,17 +76,8 @@ def _build_and_train(job: Job, supervisor: Supervisor) -> Outcome:
     return outcome
 
 
-def full_disk_behind(error: BaseException | None) -> OSError | None:
-    """The lack of space that `error` comes from, if it does. torch and others raise an error of their own over it."""
-    while error is not None:
-        if isinstance(error, OSError) and error.errno in _NO_SPACE:
-            return error
-        error = error.__cause__ or error.__context__
-    return None
-
-
 def failure(error: Exception, job: Job) -> Outcome:
-    if cause := full_disk_behind(error):
+    if cause := lack_of_space(error):
         full_disk = OSError(cause.errno, cause.strerror, str(job.folder))
         return Outcome("failed", error=no_space_message(full_disk, job.folder), full_disk=full_disk)
     if isinstance(error, NonFiniteError):

@@ -74,7 +74,7 @@ def restore_model(
 def warming_up_with_policy(algorithm: type[BaseAlgorithm]) -> type[BaseAlgorithm]:
     """SB3 fills the replay buffer at random until `learning_starts`, which wastes a trained policy.
 
-    Our algorithms have an attribute for this, which `adopt_weights` sets. Any other needs a subclass.
+    Our algorithms have an attribute for this, which `adopt_weights` sets. Any other gets it from a subclass.
     """
     if not issubclass(algorithm, OffPolicyAlgorithm) or issubclass(algorithm, Extension):
         return algorithm
@@ -82,16 +82,18 @@ def warming_up_with_policy(algorithm: type[BaseAlgorithm]) -> type[BaseAlgorithm
 
 
 class _PolicyWarmUp(OffPolicyAlgorithm):
+    warm_up_with_policy = False
+
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        return super()._sample_action(0, action_noise, n_envs)
+        return super()._sample_action(0 if self.warm_up_with_policy else learning_starts, action_noise, n_envs)
 
 
 def adopt_weights(model: Any) -> None:
     """Have a model train on from the weights that its policy has just been given."""
-    if isinstance(model, Extension) and isinstance(model, OffPolicyAlgorithm):
-        vars(model)["warm_up_with_policy"] = True
+    if hasattr(model, "warm_up_with_policy"):
+        model.warm_up_with_policy = True
     if hasattr(model, "n_delta"):  # ARS trains a vector of its own
         model.weights = torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach()
 

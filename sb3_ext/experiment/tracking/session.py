@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sb3_ext.experiment.folder import shell_path
 from sb3_ext.experiment.tracking.settings import Tracking
 from sb3_ext.experiment.tracking.starting import open_run, start_run
 
@@ -99,7 +100,7 @@ def say_how_to_sync(places: Iterable[tuple[Path, str]], run_id: str = "") -> Non
     """`places` are roots, each with a pattern for the folders under it. Quiet unless something was recorded offline."""
     of_run = f"{shlex.quote(run_id)}*" if run_id else ""  # a second part in the same second has a suffix
     found = [
-        f"{shlex.quote(str(root))}/{below}wandb/offline-run-*{of_run}"
+        f"{shell_path(root)}/{below}wandb/offline-run-*{of_run}"
         for root, below in places
         if any(root.glob(f"{below}wandb/offline-run-*-{glob.escape(run_id)}*"))
     ]

@@ -8,6 +8,9 @@ from optuna.trial import FrozenTrial
 
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.config.documents import PYTHON_OBJECT, dump_yaml
+from sb3_ext.experiment.fine_tuning import overrides_to_repeat
+from sb3_ext.experiment.folder import as_argument
+from sb3_ext.experiment.plain_data import plain
 from sb3_ext.experiment.tuning.entry_values import EntryValues
 from sb3_ext.experiment.tuning.finalists import Finalist
 from sb3_ext.experiment.tuning.runs import StudyRuns
@@ -51,31 +54,44 @@ def _by_seed(seeds: Sequence[int], scores: Sequence[float | None]) -> str:
 def train_command(config: RunConfig, number: int, settings: StudySettings) -> list[str]:
     """The command that trains the winner, which is trial `number` and has `config`."""
     packages = ["--gym-packages", *config.settings.gym_packages] if config.settings.gym_packages else []
-    words = ["sb3-ext", "train", "--algo", config.algo, "--env", config.env, *packages]
+    words = ["sb3-ext", "train", "--algo", config.algo, "--env", config.env, *packages, *_starting_flags(config)]
+    needs_trust = config.settings.trust and bool(config.settings.trained_agent)
     if PYTHON_OBJECT in dump_yaml(config.hyperparams):
-        return words + _stored_trial_flags(config, number, settings)
-    return [*words, "-conf", str(settings.folder(config) / "best.yml")]
+        words += _stored_trial_flags(config, number, settings)
+        overridden = [EntryValues(config).get(key) for key in config.pinned - {"search"}]
+        needs_trust |= foreign_name(overridden, own=None if "search" in config.pinned else config.search) is not None
+    else:
+        words += ["-conf", as_argument(settings.folder(config) / "best.yml")]
+        if config.settings.trained_agent and (overrides := overrides_to_repeat(config)):
+            words += ["-params", *(f"{key}:{plain(value)!r}" for key, value in overrides.items())]
+    return words + ["--trust"] * needs_trust
+
+
+def _starting_flags(config: RunConfig) -> list[str]:
+    """What each trial started from, beside its entry."""
+    settings = config.settings
+    files = {"-i": settings.trained_agent, "--preload-replay": settings.preload_replay}
+    words = [word for flag, path in files.items() if path for word in (flag, as_argument(path))]
+    return words + ["--truncate-last-trajectory", "false"] * (not settings.truncate_last_trajectory)
 
 
 def _stored_trial_flags(config: RunConfig, number: int, settings: StudySettings) -> list[str]:
     """YAML cannot hold a Python config's objects, so they come from that config, and the rest from the storage."""
     flags = {
-        "-conf": config.conf_file,
-        "-f": config.settings.log_folder,
+        "-conf": config.conf_file and as_argument(config.conf_file),
+        "-f": as_argument(config.settings.log_folder),
         "--study-name": settings.study_name,
         "--storage": settings.storage and without_password(settings.storage),
         "--trial-id": str(number),
     }
-    overridden = [EntryValues(config).get(key) for key in config.pinned - {"search"}]
-    needs_trust = foreign_name(overridden, own=None if "search" in config.pinned else config.search) is not None
-    return [word for flag, value in flags.items() if value for word in (flag, value)] + ["--trust"] * needs_trust
+    return [word for flag, value in flags.items() if value for word in (flag, value)]
 
 
 def _exact_flags(config: RunConfig) -> list[str]:
     """Every flag on which a score depends. On torch's path the thread count can change the order of sums."""
     settings, words = config.settings, []
     names = ["seed", "num_threads", "eval_freq", "eval_episodes"]
-    for name in ("n_eval_envs", "device", "vec_env", "trained_agent"):
+    for name in ("n_eval_envs", "device", "vec_env"):
         if getattr(settings, name) != type(settings).model_fields[name].default:
             names.append(name)
     for name in names:

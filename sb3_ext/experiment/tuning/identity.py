@@ -14,6 +14,7 @@ from sb3_ext.experiment.tuning.space import Space
 
 FORMAT = 1
 ATTRIBUTE = "sb3_ext"
+FITTED = "fitted_to_agent"  # in a study with -i, unless release 0.1.0 began it
 _MOST_SHOWN = 4
 _ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "not set"})()
 
@@ -31,7 +32,9 @@ def describe_study(space: Space, settings: StudySettings) -> dict[str, Any]:
         scoring[name.replace("_", "-")] = getattr(config.settings, name)
     if config.settings.preload_replay:
         scoring["preload-replay"] = config.settings.preload_replay
-    identity = {"algo": config.algo, "env": config.env, "search": space.describe(), "entry": config.hyperparams}
+    identity: dict[str, Any] = {"algo": config.algo, "env": config.env}
+    identity |= {"search": space.describe(), "entry": config.hyperparams}
+    identity |= {FITTED: True} if config.settings.trained_agent else {}
     return plain(
         {"format": FORMAT, "id": uuid.uuid4().hex[:16], "seed": config.settings.seed, **identity, "flags": scoring}
     )
@@ -47,11 +50,14 @@ def stored_identity(study: optuna.Study) -> dict[str, Any]:
     return stored
 
 
-def adopt(study: optuna.Study, identity: dict[str, Any]) -> int:
-    """Give a new study its identity, or refuse an old one that has another. Returns the study's seed."""
+def adopt(study: optuna.Study, identity: dict[str, Any], migrated: dict[str, Any] | None = None) -> int:
+    """Give a new study its identity, or refuse an old one that has another. Returns the study's seed.
+
+    `migrated` is compared in place of the stored identity.
+    """
     trials = study.get_trials(deepcopy=False)
     if ATTRIBUTE in study.user_attrs or any(trial.state != TrialState.WAITING for trial in trials):
-        stored = stored_identity(study)
+        stored = migrated or stored_identity(study)
         has_scores = any(trial.state != TrialState.FAIL for trial in trials)
         parts = ["algo", "env", "search", *(["entry", "flags"] if has_scores else [])]
         _refuse_differences(study, {part: stored[part] for part in parts}, {part: identity[part] for part in parts})

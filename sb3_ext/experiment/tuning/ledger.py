@@ -16,6 +16,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 from sb3_ext.errors import InputError
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.tuning.identity import adopt, describe_study
+from sb3_ext.experiment.tuning.migration import adopt_unfitted, is_unfitted
 from sb3_ext.experiment.tuning.sampling import propose
 from sb3_ext.experiment.tuning.scores import make_pruner
 from sb3_ext.experiment.tuning.settings import StudySettings
@@ -36,7 +37,8 @@ def outcome_of(trial: FrozenTrial) -> str:
 
 
 class Ledger:
-    def __init__(self, storage: Storage, space: Space, settings: StudySettings) -> None:
+    def __init__(self, storage: Storage, space: Space, settings: StudySettings, given: RunConfig | None = None) -> None:
+        """`given` is the config of `space` before it was fitted to the agent of `-i`."""
         self._backend, self._locks, self._space, self._settings = storage.backend, storage.locks, space, settings
         self._name, self._owner = settings.name(space.config), uuid.uuid4().hex
         self._locks.try_acquire(self._owner)  # held for as long as this command lives
@@ -50,7 +52,10 @@ class Ledger:
                 pruner=make_pruner(settings, settings.evaluations(space.config)),
                 load_if_exists=True,
             )
-            self.seed = adopt(self.study, describe_study(space, settings))
+            if given and is_unfitted(self.study):
+                self._space, self.seed = adopt_unfitted(self.study, space, settings, given)
+            else:
+                self.seed = adopt(self.study, describe_study(space, settings))
         self._id = self._backend.get_study_id_from_name(self._name)
 
     @contextmanager

@@ -74,7 +74,7 @@ def _history(trials: Sequence[FrozenTrial], finalists: Sequence[Finalist]) -> Fi
 
 def _importances(trials: Sequence[FrozenTrial], space: Space) -> Figure:
     scratch = optuna.create_study(direction="maximize")
-    scratch.add_trials(filter(space.covers, _ended(trials, "complete")))
+    scratch.add_trials(space.points(_ended(trials, "complete")))
     n_trials = len(scratch.trials)
     figure = Figure(figsize=(7, 1.2 + 0.3 * len(space.dimensions)))
     axes = figure.add_subplot()

@@ -22,7 +22,7 @@ _MOST_FOR_A_GAUSSIAN_PROCESS = 250
 def propose(space: Space, settings: StudySettings, trials: Sequence[FrozenTrial]) -> Params | None:
     """None when the space has nothing left. Each trial has a sampler seed of its own, whichever worker runs it."""
     seed = int(np.random.SeedSequence([space.config.settings.seed, len(trials)]).generate_state(1)[0])
-    comparable = [trial for trial in trials if space.covers(trial)]
+    comparable = space.points(trials)
     sampler = _sampler(space, settings, comparable, seed)
     scratch = optuna.create_study(direction="maximize", sampler=sampler)
     scratch.add_trials(_as_scores(comparable) if isinstance(sampler, GPSampler) else _as_evidence(comparable))

@@ -1,6 +1,6 @@
 """A search space, fitted to one entry: between Optuna's parameters and a config's overrides."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
@@ -35,7 +35,12 @@ class Space:
         )
 
     def configure(self, params: Mapping[str, Any]) -> RunConfig:
-        return self.config.with_overrides({key: self.dimensions[key].value(value) for key, value in params.items()})
+        values = {key: self.dimensions[key].value(value) for key, value in self._searched(params).items()}
+        return self.config.with_overrides(values)
+
+    def _searched(self, by_key: Mapping[str, Any]) -> dict[str, Any]:
+        """The first trials of a migrated study have parameters that made no difference."""
+        return {key: value for key, value in by_key.items() if key in self.dimensions}
 
     def distributions(self, params: Params) -> dict[str, BaseDistribution]:
         return {key: self.dimensions[key].distribution for key in params}
@@ -44,6 +49,13 @@ class Space:
         """Whether the trial is a point of this space. That of the entry's own values need not be."""
         applying = {key: each for key, each in self.dimensions.items() if self._applies(each, trial.params)}
         return trial.distributions == {key: each.distribution for key, each in applying.items()}
+
+    def points(self, trials: Iterable[optuna.trial.FrozenTrial]) -> list[optuna.trial.FrozenTrial]:
+        """The trials that this space covers, with no parameter but its own."""
+        trials = [copy(trial) for trial in trials]
+        for trial in trials:
+            trial.params, trial.distributions = self._searched(trial.params), self._searched(trial.distributions)
+        return list(filter(self.covers, trials))
 
     def entry_point(self) -> tuple[Params, dict[str, BaseDistribution]]:
         """The entry's own values, as far as Optuna can hold them. A range is stretched to a number outside it."""

@@ -1,5 +1,6 @@
 """A finished trial's config, for `train --trial-id`."""
 
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,12 +11,15 @@ import optuna
 from sb3_ext.errors import InputError, did_you_mean
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.config.documents import PYTHON_OBJECT, parse_document
+from sb3_ext.experiment.fine_tuning import epsilon_starts_at_one, fitted_to_agent, overrides_to_repeat
 from sb3_ext.experiment.plain_data import plain
 from sb3_ext.experiment.tuning.entry_values import EntryValues
-from sb3_ext.experiment.tuning.identity import stored_identity
+from sb3_ext.experiment.tuning.identity import FITTED, stored_identity
 from sb3_ext.experiment.tuning.settings import StudySettings
 from sb3_ext.experiment.tuning.storage import open_storage
 from sb3_ext.storage.known import UntrustedError
+
+logger = logging.getLogger("sb3_ext")
 
 # Text that names no module, file or address: a word, a sentence, a linear schedule or one of torch's layers.
 _HARMLESS = re.compile(r"[^.:/\\]*\.?|(lin|auto)_[\d.eE+-]+|(torch\.)?nn(\.modules\.activation)?\.[A-Z]\w*")
@@ -26,13 +30,31 @@ def trial_config(
 ) -> RunConfig:
     """Everything that the trial trained with, in place of the entry of `config`. What `config` pins still holds."""
     settings = StudySettings.parse({"storage": storage, "study_name": study_name})
-    entry = parse_document(_stored_entry(config, settings, number), f"trial {number}").data
+    text, identity = _stored_trial(config, settings, number)
+    agent, overridden = identity["flags"]["trained-agent"], config.pinned - {"search"}
+    if agent and not config.settings.trained_agent:
+        logger.warning(f"Trial {number} started from {agent}. Without -i, this run starts from new weights.")
+    given, config = config, fitted_to_agent(config)
+    entry = parse_document(text, f"trial {number}").data
     entry = _with_own_objects(entry, config.hyperparams, f"trial {number} has a Python object at ")
-    if not config.settings.trust and (name := foreign_name(entry, own=[config.hyperparams, config.search])):
+    if not config.settings.trust and (
+        name := foreign_name(entry, own=[given.hyperparams, config.hyperparams, config.search])
+    ):
         raise UntrustedError(f"trial {number} names {name!r}, which your config does not")
     values = EntryValues(config)
-    pinned = {key: values.get(key) for key in config.pinned - {"search"}}
-    return replace(config, hyperparams=entry, origins={}, pinned=frozenset()).with_overrides(pinned)
+    pinned = {key: values.get(key) for key in overridden}
+    trial = replace(config, hyperparams=entry, origins={}, pinned=frozenset())
+    if agent and config.settings.trained_agent:
+        trial = trial.with_overrides(_kept_from_the_agent(trial, bool(identity.get(FITTED))))
+    return trial.with_overrides(pinned)
+
+
+def _kept_from_the_agent(trial: RunConfig, is_fitted: bool) -> dict[str, Any]:
+    """As overrides, the values of a fine-tuning trial that the agent's would replace."""
+    keys = {"env_kwargs", "normalize"} if is_fitted else set()
+    values = overrides_to_repeat(replace(trial, pinned=frozenset(keys & trial.hyperparams.keys())))
+    starts_at_one = epsilon_starts_at_one(trial.algorithm, trial.hyperparams)
+    return values | ({"exploration_initial_eps": 1.0} if starts_at_one else {})
 
 
 def foreign_name(data: Any, own: Any) -> str | None:
@@ -59,21 +81,22 @@ def _with_own_objects(stored: Any, own: Any, where: str) -> Any:
     raise InputError(f"{where[:-1]}, which your config lacks. Give the study's Python config with -conf.")
 
 
-def _stored_entry(config: RunConfig, settings: StudySettings, number: int) -> str:
+def _stored_trial(config: RunConfig, settings: StudySettings, number: int) -> tuple[str, dict[str, Any]]:
+    """Its entry as YAML, and its study's identity."""
     name = settings.name(config)
     with open_storage(settings.storage, settings.folder(config), must_exist=True) as storage:
         if name not in (names := optuna.get_all_study_names(storage.backend)):
             hint = did_you_mean(name, names) or (f" It has {', '.join(names)}." if names else "")
             raise InputError(f"{storage.shown} has no study {name!r}.{hint}")
         study = optuna.load_study(study_name=name, storage=storage.backend)
-        if (algo := stored_identity(study)["algo"]) != config.algo:
-            raise InputError(f"the study {name!r} is of {algo}, not {config.algo}")
+        if (identity := stored_identity(study))["algo"] != config.algo:
+            raise InputError(f"the study {name!r} is of {identity['algo']}, not {config.algo}")
         trials = study.get_trials(deepcopy=False)
     if not 0 <= number < len(trials):
         raise InputError(f"--trial-id: the study {name!r} has {len(trials)} trials, counted from 0, and no {number}")
     if "config" not in trials[number].user_attrs:
         raise InputError(f"--trial-id: trial {number} did not run to an end")
-    return trials[number].user_attrs["config"]
+    return trials[number].user_attrs["config"], identity
 
 
 def _texts(data: Any) -> Iterator[str]:

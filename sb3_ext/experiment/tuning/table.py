@@ -18,6 +18,7 @@ Table = list[list[Any]]  # the first row is the header
 def trial_table(trials: Sequence[FrozenTrial], keys: Sequence[str], finalists: Sequence[Finalist] = ()) -> Table:
     """Where Optuna's own table has a column, it has that name here."""
     fresh = {finalist.trial.number: finalist.fresh_score for finalist in finalists}
+    keys = list(dict.fromkeys([*keys, *(key for trial in trials for key in trial.params)]))  # of a migrated study
     header = ["number", "state", "outcome", "value", "fresh_value", "seconds", *(f"params_{key}" for key in keys)]
     table: Table = [[*header, "seeds", "scores", "retry_of", "error"]]
     for trial in trials:

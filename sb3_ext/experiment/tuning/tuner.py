@@ -13,10 +13,12 @@ from typing import Any
 from optuna.trial import FrozenTrial
 
 from sb3_ext.errors import InputError
+from sb3_ext.experiment.causes import lack_of_space
 from sb3_ext.experiment.config import RunConfig
 from sb3_ext.experiment.execution import Pool
-from sb3_ext.experiment.execution.jobs import full_disk_behind, no_space_message
+from sb3_ext.experiment.execution.jobs import no_space_message
 from sb3_ext.experiment.execution.rehearsal import rehearse
+from sb3_ext.experiment.fine_tuning import with_agents_settings_pinned
 from sb3_ext.experiment.folder import STUDY_RECORD
 from sb3_ext.experiment.tracking import Tracking, say_how_to_sync
 from sb3_ext.experiment.tuning.best import finalist_table, write_best
@@ -59,12 +61,13 @@ def tune(
 ) -> StudyResult:
     """Start or continue a study of `config`. `settings` are the flags of `sb3-ext tune`, such as `n_trials`."""
     study_settings = StudySettings.parse(settings)
+    given, config = config, with_agents_settings_pinned(config)
     pool = Pool(config, workers, executor, ray_address)
     space = fit_space(pool.config)
     rehearse(config)
     runs = StudyRuns(pool.config, study_settings, tracking)
     with _reporting_the_end(runs), open_storage(study_settings.storage, runs.folder) as storage:
-        ledger = Ledger(storage, space, study_settings)
+        ledger = Ledger(storage, space, study_settings, given)
         _introduce(ledger, runs, space, storage.shown)
         try:
             with pool:
@@ -87,7 +90,7 @@ def _reporting_the_end(runs: StudyRuns) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError) as error:
-        if not (cause := full_disk_behind(error)):
+        if not (cause := lack_of_space(error)):
             raise
         advice = "No trial is used up: free some space, and the same command continues."
         raise StudyError(f"{no_space_message(cause, runs.folder)} {advice}") from error
