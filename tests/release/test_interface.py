@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 from pkgutil import resolve_name
 
 import gymnasium
@@ -12,6 +13,11 @@ from tests.release import interface
 from tests.release.scenarios import FIXTURES
 
 RELEASED = json.loads((FIXTURES / "interface.json").read_text())
+# Defaults that W&B's environment variables can set, so that a signature does not show them.
+FROM_VARIABLES = {
+    sb3_ext.Tracking: {"project", "entity", "group", "name", "job_type", "id"},
+    sb3_ext.WandbCallback: {"folder"},
+}
 
 
 def assert_takes_the_same_calls(target, released):
@@ -19,7 +25,8 @@ def assert_takes_the_same_calls(target, released):
     old, new = (each["positional"] | each["keyword"] for each in (released, now))
     assert list(now["positional"])[: len(released["positional"])] == list(released["positional"]), target
     assert old.keys() <= new.keys() and set(released["variadic"]) <= set(now["variadic"]), target
-    defaults = {name: default for name, default in old.items() if default is not None}
+    unseen = FROM_VARIABLES.get(target, ())
+    defaults = {name: default for name, default in old.items() if default is not None and name not in unseen}
     assert {name: new[name] for name in defaults} == defaults, target
     assert [name for name, default in new.items() if default is None and name not in old] == [], target
 
@@ -38,6 +45,15 @@ def test_a_name_keeps_its_arguments_bases_and_members(path):
     for name, arguments in released.get("methods", {}).items():
         assert_takes_the_same_calls(getattr(target, name), arguments)
     assert [name for name in released.get("properties", []) if not hasattr(target, name)] == []
+
+
+def test_without_wandbs_variables_the_defaults_are_the_same(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    released, tracking = RELEASED["names"]["sb3_ext:Tracking"]["arguments"]["positional"], sb3_ext.Tracking()
+    for name in FROM_VARIABLES[sb3_ext.Tracking]:
+        assert repr(getattr(tracking, name)) == released[name]
+    assert str(sb3_ext.WandbCallback()._folder) == "."
 
 
 @pytest.mark.parametrize("path", RELEASED["stored classes"])
