@@ -14,11 +14,13 @@ from sb3_ext.language.vocabulary import (
     NUMBERS,
     PRONOUNS,
     RELATIONS,
+    base_form,
     is_attribute,
     is_gerund,
     is_past,
     is_plural,
     listed,
+    means,
     stem,
     word_set,
 )
@@ -41,6 +43,7 @@ class Link(Enum):
     BEFORE = auto()
     UNTIL = auto()
     WHILE = auto()
+    EN_ROUTE = auto()
     PURPOSE = auto()
     NOT = auto()
     WITHOUT = auto()
@@ -71,15 +74,18 @@ _LINKS = {
         with/ that done, having done that/so/this, after doing that/so/this, at which point, follow that/it up/ with/by
         once/when/after you have/get/do it/them/that/both/there, once/when/after you have got it/them/that/both
         your/the second/third/fourth/next task/job/step/goal/ is to/, comes/come second/next
+        as a next/second/third step, right/straight/ after this/that is done
+        your next/second/third task/job/step/goal
     """,
     Link.FIRST: """
-        comes/come/ first, firstly, first of all, first off/up, first things first, start/begin off/out/ by/with
+        comes/come/ first, firstly, first of all, first off/up, first things first, first thing
+        start/begin off/out/ by/with
         initially, to start/begin with/, before anything/everything else/, before doing anything else/
         before you do anything else/, your/the first task/job/step/goal is to/, the first thing to do is to/
     """,
     Link.LAST: """
         comes/come/ last, finally, lastly, last of all, at last, at/in the very/ end, finish/end/conclude off/up/ by
-        finish off/up/ with, to finish off/up/, wrap things/it/ up by, last but not least
+        finish/end off/up/ with, to finish off/up/, wrap things/it/ up by, last but not least
         your/the last/final task/job/step/goal is to/, the last thing to do is to/
     """,
     Link.EARLIER: """
@@ -97,7 +103,7 @@ _LINKS = {
         along the way, on the/your way there/, en route, in the process, while doing so/it/that, while you are at it
         while/as you do so/it/that
     """,
-    Link.PURPOSE: "in order to, so as to, so that/ you can/may",
+    Link.PURPOSE: "in order to, so as to, so that/ you/we/i can/may/could, so that/",
     Link.NOT: """
         do/does/must/should/may/shall/ not ever/to/, never ever/to/, are/ not allowed/permitted/supposed to, neither, no
         refrain from, under no circumstances, at no point/time, on no account, it is forbidden to, are forbidden to/from
@@ -108,8 +114,9 @@ _LINKS = {
     Link.AVOID: """
         avoid/avoiding/avoids/dodge/dodging/evade/evading/shun/sidestep, beware of/, watch/look/watching/looking out for
         keep/keeping/stay/staying/steer/steering well/far/ away/clear from/of, keep/keeping/stay/staying off of/
-        keep/keeping/stay/staying out of, keep/keeping your distance from, be/being/ careful/wary/mindful of
-        keep/keeping your hands off, hands off, go nowhere near
+        keep/keeping/stay/staying out/outside of, stay/staying outside, be/being/ careful/wary around/near
+        keep/keeping your distance from, be/being/ careful/wary/mindful of, keep/keeping your hands off, hands off
+        go nowhere near
     """,
     Link.FORBIDDEN: """
         is/are strictly/ forbidden/prohibited/banned, is/are strictly/ off limits, is/are not allowed/permitted
@@ -129,7 +136,8 @@ _LINKS = {
     """,
     Link.FILLER: """
         please/pls/plz/kindly/just/simply/now/too/ok/okay/alright/hey/hi/hello/thanks/always/ever/already/somehow/so
-        carefully/quickly/slowly/quietly/safely/gently/immediately/directly/accidentally/properly/straight/exactly/finely
+
+                carefully/quickly/slowly/quietly/safely/gently/immediately/directly/accidentally/properly/straight/exactly/finely
         thoroughly/firmly/completely/fully/swiftly/promptly/cautiously/successfully/definitely/absolutely/really/neatly
         thank you, for me, all right, right away/now, at once, at least, at all costs/cost/times/
         at any point/time/cost, as fast/quickly/soon as possible, as fast/quickly/soon as you can, if you would/please
@@ -141,22 +149,43 @@ _LINKS = {
         in total, a total of, you can, do the following, do/follow these steps/things/
         complete these/the following/ steps/tasks, here is the/your plan/task, here is what to do, good luck
         under any circumstances, no matter what, by any means, one by one, one at a time, that/which is/are, in a row
-        by accident/mistake, off you, be a dear and
+        by accident/mistake, off you, be a dear and, thanks/thank you/ a lot, thanks/thank you/ so/very much
+        many thanks, thanks/thank you/ in advance, cheers, yo, listen up, good morning, today, tonight, for now, for us
+        real/very quick/fast, fast, hurry up, be quick/quiet/gentle about/ it/, keep/stay quiet/calm/focused
+        take your time, with care, very, if you could/can/will, if you do/would not mind, if you can manage it
+        be so kind/good as to, do me a favor/favour and/
+        it/that would be great/nice/good/helpful/lovely if you could/would/
+        i/we would/ love/like/appreciate it if you could/would/
+        when/once you get/have a/the chance/moment/minute/second, when/once you are ready, when you can, feel free to
+        at your earliest/ convenience, without delay/hesitation/fail/rushing, straight away, in one piece, on your own
+        i/we am/are asking you to, you had/ better, what i/we want/need you to do is, the idea/point/trick is to
+        how about, why do not you, basically, actually, obviously, honestly, of course, by the way, briefly, lightly
+        softly, rapidly, smoothly, steadily, silently, stealthily, bravely, boldly, nicely, roughly, evenly, securely
+        tightly, correctly, efficiently, urgently, instantly, speedily, hastily, calmly, patiently, politely, vigorously
+        generously, thinly, importantly, most importantly, above all, all the way, for good measure, once and for all
+        that/which you are holding/carrying, in your inventory
     """,
 }
+_NO_ALTERNATIVES = "a plan has no alternatives. Choose one, or describe one event that covers them all"
 _UNSUPPORTED = {
-    "a plan has no conditions": """
+    "a plan has no conditions. Give the steps of one case": """
         if, unless, otherwise, else, in case, whenever, provided, as long as, depending, whether, every/each time
     """,
-    "a plan has no alternatives": "either, optionally, maybe, perhaps, instead",
-    "a plan has no optional steps": "no need, need not, do/does not have/need to, not necessary/required",
-    "a plan needs a number of times": """
+    _NO_ALTERNATIVES: "either, optionally, maybe, perhaps, instead, alternatively",
+    "a plan has no optional steps. Ask for it or leave it out": """
+        no need, need not, do/does not have/need to, not necessary/required
+    """,
+    "a plan needs a number of times. Give one": """
         everything, several, many, few, lots of, a lot of, plenty of, repeat, repeatedly, forever, at most, hundred
         more/less/fewer than, remaining, rest of, half a/an/the/of, enough
     """,
-    "a plan has no clock": "seconds/minutes/timesteps",
-    "a plan has no exceptions": "except, apart from, other than, only, nothing, none, skip, ignore, forget",
-    "events do not say where a thing lies from the agent": "on/to your left/right, infront/behind you",
+    "a plan has no clock. Leave the time out": "seconds/minutes/timesteps",
+    "a plan has no exceptions. Name what to do and what never to do": """
+        except, apart from, other than, only, nothing, none, skip, ignore, forget
+    """,
+    "events do not say where a thing lies from the agent. Name it as they do": """
+        on/to your left/right, infront/behind you
+    """,
 }
 
 
@@ -174,7 +203,8 @@ for _link, _table in _LINKS.items():
 _PREFIXES = {phrase[:n] for phrase in _PHRASES for n in range(1, len(phrase) + 1)}
 
 _HEADING = re.compile(
-    r"^ *(your |the )?(to[ -]?do( list)?|checklist|step|task|instruction|plan|mission|quest|goal|objective|rule)s? *:",
+    r"^ *(your |the )?(to[ -]?do( list)?|checklist|step|task|instruction|plan|mission|quest|goal|objective|rule)s? *:"
+    r"|^ *(two|three|four|five) (things|jobs|tasks|steps)( to do)? *:",
     re.MULTILINE,
 )
 _BULLET = re.compile(r"^[ \t]*(?:[-*+\u2022\u2013\u25e6\u25aa]+|\(?[a-h]\)|[a-h]\.(?= ))(?: ?\[ ?\])?", re.MULTILINE)
@@ -189,10 +219,22 @@ _IDIOMS = [
         ("giv(?:e|ing) (.+) a wide berth", r"\1", Link.AVOID),
         ("(?:let|letting|keep|keeping|leave|leaving) (.+) (?:a?sleep|sleeping)", r"wake \1", Link.NOT),
         ("(?:stop|prevent|keep) (the .+) from (\\w+ing)", r"\2 \1", Link.NOT),
-        ("(?:stay|keep|remain)(?:ing)? alive", "die", Link.NOT),
+        ("(?:stay|keep|remain)(?:ing)? alive|surviv(?:e|ing)|keep(?:ing)? (?:all )?your lives", "die", Link.NOT),
+        ("(?:stay|keep|remain)(?:ing)? (?:unharmed|unhurt|uninjured|unscathed)", "take damage", Link.NOT),
+        ("(?:(?:stay|keep)(?:ing)? (?:under|below|within|to)|obey(?:ing)?) (the .*limit)", r"exceed \1", Link.NOT),
+        ("do (?:the same|likewise)(?: thing)? (?:with|for|to) (.+)", r"\1", None),
+        ("(.+) you are (?:holding|carrying)", r"\1", None),
+        ("(.+) where (.+) (?:is|are)", r"\1 \2", None),
+        ("(?:spare|sparing) (.+)", r"\1", Link.AVOID),
+        ("do (?:the|some) (\\w{3,})ing", r"\1ing", None),
     ]
 ]
-_SUBJECT_WORDS = word_set("you i we the agent robot player are will to do")
+_SUBJECT_WORDS = word_set("""
+    you i we the are will to do agent robot player bot buddy friend mate pal dude hero adventurer chef captain commander
+    driver pilot farmer explorer
+""")
+_SUBJECT_STARTS = DETERMINERS | word_set("it they you we i nothing")
+_LOOSE_ENDS = word_set("the an to and or , not never you before after")
 _STATES = word_set("is are was were")
 
 
@@ -207,6 +249,8 @@ class Clause:
     maybe_forbidden: bool = False  # a goal that a nearby "not" may be meant to cover
     refers_back: bool = False
     presupposed: bool = False  # "once you have the key", which may recall an earlier step
+    is_reason: bool = False  # "to keep warm", which need not be an event
+    is_background: bool = False  # "the fence is broken", before "mend it"
     anticipated: bool = False  # "before you open the door", which may look ahead to a later one
 
     @property
@@ -235,9 +279,11 @@ def split_clauses(text: str, events: EventIndex) -> list[Clause]:
         raise refusal(text.strip(), "it names no event")
     if ending.has(*NEGATIONS, *SUBORDINATORS, Link.OR, Link.THEN, Link.EARLIER):
         raise refusal(text.strip(), "its last words need a clause after them")
-    clauses = _join_instruments(clauses)
+    clauses = [part for clause in _join_instruments(clauses) for part in _means_then_end(clause, events)]
     for clause in clauses:
         _simplify(clause, events)
+    for clause in clauses[1:]:
+        clause.is_reason = clause.has(Link.PURPOSE) and {Link.PURPOSE, Link.COMMA, Link.NOT}.issuperset(clause.links)
     _check_statements(clauses, events)
     _mark_prohibitions(clauses, events)
     _apply_order_remarks(clauses, ending)
@@ -266,7 +312,7 @@ def has_verb(words: list[str], events: EventIndex) -> bool:
         return True
     if first in DETERMINERS | PRONOUNS or first in NUMBERS or first.isdecimal() or first in ("both", "all", "every"):
         return is_past(words[-1]) and len(words) > 2
-    if len(words) > 1 and words[1] in DETERMINERS | PRONOUNS:
+    if len(words) > 1 and words[1] in DETERMINERS | PRONOUNS and words[1:] != ["a"]:
         return first not in RELATIONS or first == "down"
     if events.is_noun(first) or is_attribute(first):
         return events.is_verb(first) and len(words) > 1 and not is_attribute(first)
@@ -306,19 +352,7 @@ def _join_lines(words: list[str]) -> list[str]:
     for word, following in pairwise([*words, "."]):
         if word != "\n":
             joined.append(word)
-        elif joined and joined[-1] not in (
-            "the",
-            "an",
-            "to",
-            "and",
-            "or",
-            ",",
-            "not",
-            "never",
-            "you",
-            "before",
-            "after",
-        ):
+        elif joined and joined[-1] not in _LOOSE_ENDS:
             joined += [] if following in ("and", "or") else ["."]
     return joined
 
@@ -330,7 +364,7 @@ def _split(words: list[str], events: EventIndex) -> list[Clause]:
         clause = clauses[-1]
         stop, link = _link_at(words, i, clause, events)
         if isinstance(link, str):
-            raise refusal(_around(words, i), f"{link} ({' '.join(words[i:stop])!r})")
+            raise refusal(_around(words, i), f"{' '.join(words[i:stop])!r} does not fit, as {link}")
         if link is None:
             clause.words += words[i:stop]
         elif link is Link.FORBIDDEN and clause.words:
@@ -345,6 +379,7 @@ def _split(words: list[str], events: EventIndex) -> list[Clause]:
             clauses[-1].links.append(Link.NOT if link is Link.FORBIDDEN else link)
             if link is Link.WHILE and words[stop - 1] in ("way", "route") and words[stop : stop + 1] == ["to"]:
                 clauses[-1].words.append("go")
+                clauses[-1].links.append(Link.EN_ROUTE)
         i = stop
     if _SUBJECT_WORDS.issuperset(clauses[-1].words):
         clauses[-1].words.clear()
@@ -366,7 +401,7 @@ def _stays_in_clause(link: Link, words: list[str], start: int, stop: int, clause
     if words[start:stop] == ["no"]:  # "take no damage"
         return len(clause.words) == 1 or clause.words[-1] in RELATIONS
     if link is Link.NOT:
-        has_subject = clause.words[0] in DETERMINERS or words[stop : stop + 1] == ["be"]
+        has_subject = clause.words[0] in DETERMINERS | PRONOUNS or words[stop : stop + 1] == ["be"]
         return has_subject and words[start] in ("do", "does", "must", "should")
     if link in (*SEQUENCERS, Link.WHILE):
         return _is_boundary(words, stop) and words[start] not in ("then", "only", "while", "once", "when")
@@ -388,9 +423,16 @@ def _link_at(words: list[str], i: int, clause: Clause, events: EventIndex) -> tu
             link = Link.FILLER  # "only open the door after ..."
         if words[i:stop] == ["instead"] and _is_boundary(words, stop) and {"not", "never"} & set(words[:i]):
             link = Link.FILLER  # "do not A; B instead"
+        if words[i:stop] == ["so"] and clause.words and words[stop : stop + 1] and words[stop] in _SUBJECT_STARTS:
+            link = Link.PURPOSE
+        if words[i:stop] == ["behind", "you"] and clause.words and means((stem(clause.words[0]),), "close", "lock"):
+            return stop, Link.FILLER
         if link and not events.quotes(words, i, stop) and _acts_as_link(link, words, i, stop, clause.words, events):
             return stop, link
-    if words[i] == "to" and starts_with_verb(words[i + 1 : i + 3], events) and not events.quotes(words, i, i + 1):
+    verb = words[i + 1 : i + 3]
+    is_lone_verb = bool(verb) and _is_boundary(words, i + 2) and events.is_verb(verb[0]) and not events.is_noun(verb[0])
+    is_lone_verb = is_lone_verb and len(clause.words) > 2
+    if words[i] == "to" and (is_lone_verb or starts_with_verb(verb, events)) and not events.quotes(words, i, i + 1):
         uses = any(stem(word) == "use" for word in clause.words) and not events.exactly(clause.words)
         if not uses and clause.words[-1:] not in (["go"], ["proceed"], ["on"], ["get"]):
             return i + 1, Link.PURPOSE
@@ -413,8 +455,8 @@ def _acts_as_link(link: Link | str, words: list[str], i: int, stop: int, said: l
         return following != "of"
     if phrase == "yet":  # "not yet" limits a prohibition
         return not ends
-    if phrase == "so":
-        return not said
+    if phrase in ("so", "so that"):  # "so the soup does not burn", but not "so get the key"
+        return link is Link.PURPOSE or not said
     if phrase == "straight":
         return following in RELATIONS
     if phrase == "behind you":
@@ -451,6 +493,14 @@ def _join_instruments(clauses: list[Clause]) -> list[Clause]:
     return joined
 
 
+def _means_then_end(clause: Clause, events: EventIndex) -> list[Clause]:
+    """Reads "open the door by pulling the lever" as "pull the lever to open the door"."""
+    match = re.fullmatch(r"(.+) by (\w+ing) (.+)", clause.text)
+    if not match or not events.is_verb(match[2]) or clause.has(*NEGATIONS) or events.exactly(clause.words):
+        return [clause]
+    return [Clause([base_form(match[2]), *match[3].split()], clause.links), Clause(match[1].split(), [Link.PURPOSE])]
+
+
 def _simplify(clause: Clause, events: EventIndex) -> None:
     """Leaves "getting the key" of "you have finished getting the key", and restates a few idioms."""
     words = clause.words
@@ -473,9 +523,9 @@ def _lead_in(words: list[str], events: EventIndex) -> int:
         return 2
     for lead in (["proceed", "to"], ["go", "on", "to"], ["go", "to"], ["go"]):
         rest = words[len(lead) :]
-        is_verb = (
-            starts_with_verb(rest, events) and rest[0] not in RELATIONS and rest[1] in DETERMINERS | RELATIONS.keys()
-        )
+        takes_object = starts_with_verb(rest, events) and rest[1] in {*DETERMINERS, *PRONOUNS, *RELATIONS, "yourself"}
+        stands_alone = lead == ["go"] and len(rest) == 1 and events.is_verb(rest[0]) and not is_gerund(rest[0])
+        is_verb = (takes_object or stands_alone) and rest[0] not in RELATIONS
         if words[: len(lead)] == lead and is_verb:
             return len(lead)
     is_perfect = first in ("have", "has", "had") and (is_past(second) or events.is_verb(second))
@@ -485,13 +535,17 @@ def _lead_in(words: list[str], events: EventIndex) -> int:
 
 
 def _check_statements(clauses: list[Clause], events: EventIndex) -> None:
-    """Refuses "the door is locked", which tells how things are and does not ask for it."""
+    """Refuses "the door is locked", which asks for nothing, unless the next clause says what to do with the door."""
     asked = False
-    for clause in clauses:
-        asked = clause.has(Link.MUST, *SUBORDINATORS) or (asked and clause.links == [Link.AND])
+    for clause, following in pairwise([*clauses, Clause()]):
+        asked = clause.has(Link.MUST, Link.PURPOSE, *SUBORDINATORS) or (asked and clause.links == [Link.AND])
         states = not _STATES.isdisjoint(clause.words) and not clause.has(*NEGATIONS)
         if states and not asked and not events.exactly(clause.words):
-            raise refusal(clause.text, "it says how things are, not what to do")
+            names = [*map(stem, filter(events.is_noun, clause.words))]
+            goes_on = not PRONOUNS.isdisjoint(following.words) or any(stem(w) in names[:1] for w in following.words)
+            if not goes_on or clause.has(Link.THEN, Link.LAST, Link.OR) or following.has(Link.THEN):
+                raise refusal(clause.text, "it says how things are, not what to do. Write it as a command")
+            clause.is_background = True
 
 
 # What a clause takes from its neighbours' links
@@ -520,7 +574,7 @@ def _mark_prohibitions(clauses: list[Clause], events: EventIndex) -> None:
             else:
                 clause.maybe_forbidden = not clause.has(*SEQUENCERS)
         if clause.has(Link.OR) and not (clause.negation and earlier):
-            raise refusal(" or ".join(c.text for c in clauses[max(i - 1, 0) : i + 1]), "a plan has no alternatives")
+            raise refusal(" or ".join(c.text for c in clauses[max(i - 1, 0) : i + 1]), _NO_ALTERNATIVES)
 
 
 def _apply_order_remarks(clauses: list[Clause], ending: Clause) -> None:

@@ -6,12 +6,10 @@ from difflib import SequenceMatcher
 from enum import IntEnum
 from functools import lru_cache
 
-import numpy as np
-
 from sb3_ext.errors import InputError
 from sb3_ext.language import vocabulary
+from sb3_ext.language.paraphrases import MIN_ACTION_COSINE, MIN_CLAUSE_COSINE, MIN_LEAD, Judge, as_command
 from sb3_ext.language.phrases import Phrase, Thing, analyse, noun_phrase, tokens
-from sb3_ext.language.sentence_model import embed_sentences
 from sb3_ext.language.vocabulary import (
     DETERMINERS,
     LOOSE_SENSES,
@@ -23,10 +21,6 @@ from sb3_ext.language.vocabulary import (
     name_stem,
     stem,
 )
-
-MIN_NAME_COSINE = 0.62
-MIN_ACTION_COSINE = 0.7
-MIN_LEAD = 0.04
 
 Words = Sequence[str]
 
@@ -68,6 +62,7 @@ class Fit:
     open_names: list[tuple[str, str]] = field(default_factory=list)  # the clause's and the event's: are they one?
     unsaid: int = 0  # how many of the event's words the clause leaves out
     asides: int = 0  # how many of the clause's words the event leaves out
+    lines_up: bool = True  # if not, the clause can only be compared as a whole
 
     @property
     def is_settled(self) -> bool:
@@ -108,6 +103,10 @@ class EventIndex:
         noun = name_stem(word)
         return noun in self._attributes or not self._name_groups.isdisjoint(NAME_GROUPS.get((noun,), ()))
 
+    def has_action(self, word: str) -> bool:
+        """Whether `word` is the verb of an event, or a synonym of one."""
+        return stem(word) in self._verbs or any(means((verb,), word) for verb in self._verbs)
+
     def quotes(self, words: Words, start: int, stop: int) -> bool:
         """Whether `words[start:stop]` are part of a description here, as "and" is of "mixed flour and water"."""
         inner = _key(words[start:stop])
@@ -138,16 +137,46 @@ class EventIndex:
         fits = [fit for fit in self._fits(clause, named, forbidden) if fit.verb >= Agreement.SYNONYM]
         return _best([fit for fit in fits or self._fits(clause, self.events, forbidden) if fit.is_settled])
 
-    def by_model(self, words: Words, model: str, *, forbidden: bool) -> list[Event]:
-        """The events that `words` paraphrase. The model judges only the verbs and names that the vocabulary lacks."""
-        clause = self._analyse(words)
-        judge = _Judge(model)
-        scored = [(judge.score(clause, fit), fit) for fit in self._fits(clause, self.events, forbidden)]
-        top = max((score for score, _ in scored), default=0.0)
-        return _best([fit for score, fit in scored if score > max(top - MIN_LEAD, 0)])
+    def by_model(self, words: Words, judge: Judge, *, forbidden: bool) -> list[Event]:
+        """The events that `words` paraphrase. The model chooses among those that no word of the clause rules out."""
+        clause, command = self._analyse(words), as_command(words)
+        fits = {fit.event: fit for event in self.events if (fit := self._whole_fit(clause, event, forbidden))}
+        fits |= {fit.event: fit for fit in self._fits(clause, self.events, forbidden)}
+        if not fits:
+            return []
+        cosines = dict(zip(fits, judge.cosines(command, [as_command(event.words) for event in fits]), strict=True))
 
-    def nearest(self, words: Words) -> list[str]:
-        """The three descriptions that are most like `words`, for messages."""
+        def is_confirmed(fit: Fit) -> bool:
+            names_agree = fit.lines_up and all(judge.is_same_thing(*names) for names in fit.open_names)
+            if names_agree and fit.verb >= Agreement.LOOSE:
+                return True
+            if cosines[fit.event] < (MIN_ACTION_COSINE if names_agree else MIN_CLAUSE_COSINE):
+                return False
+            if fit.verb >= Agreement.LOOSE:
+                return True
+            event = fit.event.phrase
+            has_action = _names_action(clause, event) or judge.is_same_verb(clause.verb_text, event)
+            return has_action and judge.is_same_action(command, fit.event.words, event)
+
+        # Events of one kind stand or fall together: the model must not choose a colour that the clause does not name.
+        kinds = {event.kind: fits[event] for event in sorted(fits, key=cosines.__getitem__)}
+        scores = {kind: cosines[fit.event] for kind, fit in kinds.items() if is_confirmed(fit)}
+        leaders = {kind for kind, score in scores.items() if score > max(scores.values()) - MIN_LEAD}
+        return _best([fit for event, fit in fits.items() if event.kind in leaders])
+
+    def likeness(self, words: Words, judge: Judge) -> float:
+        """The model's cosine between `words` and the nearest events."""
+        return float(judge.cosines(as_command(words), [as_command(tokens(e)) for e in self.nearest(words, 20)]).max())
+
+    def prepares_for(self, words: Words, following: Words) -> bool:
+        """Whether `words` only go to, find or take the thing that `following` acts on."""
+        clause, things = self._analyse(words), self._analyse(following).things
+        if len(clause.things) != 1 or not things or not vocabulary.may_mean(clause.verb, "reach", "pick up"):
+            return False
+        return clause.things[0].relation in PLAIN_RELATIONS and clause.things[0].stems == things[0].stems
+
+    def nearest(self, words: Words, count: int = 3) -> list[str]:
+        """The descriptions that are most like `words` in their wording."""
         clause, text = self._analyse(words), " ".join(words)[:200]
 
         def overlap(event: Event) -> float:
@@ -156,7 +185,7 @@ class EventIndex:
 
         close = sorted(self.events, key=overlap, reverse=True)[:40]
         close.sort(key=lambda e: (overlap(e), SequenceMatcher(None, text, e.description).ratio()), reverse=True)
-        return [event.description for event in close[:3]]
+        return [event.description for event in close[:count]]
 
     def _analyse(self, words: Words) -> Phrase:
         """The clause's phrase, without the words that do not change its meaning."""
@@ -174,18 +203,21 @@ class EventIndex:
                 thing = replace(thing, relation=things.pop().relation)
             elif things and thing.words and self._describes(thing.without(("side",)), things[-1]):
                 last = things.pop()  # "the ladder on the left"
-                thing = Thing(last.relation, (*thing.without(("side",)).words, *last.without(("made",)).words))
-            if len(thing.words) > 1 and thing.stems[-1] in portions:  # "the goal square"
+                thing = Thing(last.relation, (*thing.without(("side",)).words, *last.without((stem("made"),)).words))
+            if thing.stems and thing.stems[-1] in portions and thing.without(portions).nouns:  # "the goal square"
                 thing = replace(thing, words=thing.words[:-1])
             if thing.stems == ("green", "goal") and not self._attributes.get("goal"):  # as MiniGrid's missions say
                 thing = thing.without(("green",))
             if thing.words:
                 things.append(thing)
+        if len(things) > 1 and things[0].relation == "from" and things[1].relation == "to":
+            things.append(things.pop(0))  # "leap from the rope to the ledge" is about the ledge
         return replace(clause, things=tuple(things))
 
     def _describes(self, thing: Thing, other: Thing) -> bool:
         """Whether `thing` is nothing but attributes that the events give to `other`."""
-        known = any(self._attributes.get(noun, set()).issuperset(thing.stems) for noun in other.nouns)
+        nouns = [noun for noun in self._attributes if noun in other.nouns or _are_synonyms((noun,), other.nouns)]
+        known = any(self._attributes[noun].issuperset(thing.stems) for noun in nouns)
         return known and bool(thing.words) and thing.relation in ("at", "in", "of", "from")
 
     def _fits(self, clause: Phrase, events: Iterable[Event], forbidden: bool) -> list[Fit]:
@@ -194,6 +226,40 @@ class EventIndex:
         fits = [Fit(event, verb) for event in events if (verb := self._agreement(clause, event, forbidden))]
         # To drop "with the red key" from a prohibition would forbid more than was said.
         return [fit for fit in fits if self._line_up(clause, fit, forbidden) and not (forbidden and fit.asides)]
+
+    def _whole_fit(self, clause: Phrase, event: Event, forbidden: bool) -> Fit | None:
+        """A fit for a clause built otherwise than `event`, as "make a right turn", unless a word rules it out."""
+        theirs = event.phrase
+        if not (clause.verb and theirs.verb and theirs.things):
+            return None
+        verb = self._agreement(clause, event, forbidden)
+        if names_action := _names_action(clause, theirs):
+            is_light = clause.verb[0] in vocabulary.LIGHT_VERBS and not (theirs.particle or theirs.passive)
+            verb = Agreement.UNKNOWN if is_light else Agreement.DIFFERENT  # as in "quit stirring the soup"
+        if not verb or any(thing.relation not in {*PLAIN_RELATIONS, "with"} for thing in theirs.things):
+            return None
+        for thing in clause.things:
+            partner = next((other for other in theirs.things if _share_a_name(thing, other)), None)
+            if self._rules_out(thing, partner, theirs):
+                return None
+            if partner is None and (forbidden or (verb > Agreement.UNKNOWN and not self._is_aside(thing, theirs))):
+                return None
+            if partner and not (names_action or _same_role(thing, partner, alone=len(theirs.things) == 1)):
+                return None
+        if not any(_share_a_name(thing, other) for thing in clause.things for other in theirs.things):
+            return None
+        unsaid = sum(len(thing.attributes - clause.stems) for thing in theirs.things)
+        return Fit(event, verb, unsaid=unsaid, lines_up=False)
+
+    def _rules_out(self, thing: Thing, partner: Thing | None, event: Phrase) -> bool:
+        """Whether `thing` has an attribute or a name that belongs elsewhere than in `event`."""
+        extra = thing.without({*event.stems, event.verb[0]})
+        if any(map(attribute_family, extra.stems)) or not self._names.isdisjoint(extra.stems):
+            return True
+        if partner is None or not extra.words:
+            return False
+        # "The space station" is a station, but "the goblin king" is no goblin, nor "a mana potion" a health potion.
+        return thing.stems[-1] in extra.stems or not set(thing.stems).issuperset(partner.nouns)
 
     def _agreement(self, clause: Phrase, event: Event, forbidden: bool) -> Agreement:
         ours, theirs = clause.verb, event.phrase.verb
@@ -218,10 +284,13 @@ class EventIndex:
             return Agreement.LOOSE
         if not senses and LOOSE_SENSES.get(theirs, set()) & SURE_SENSES.get(ours, set()):
             return Agreement.LOOSE
+        if forbidden and means(theirs, "touch", "enter") and [thing.relation for thing in clause.things] == ["in"]:
+            return Agreement.LOOSE  # whatever one does in the lava, one has touched it
+        is_known = ours in (SURE_SENSES if len(ours) == 1 else vocabulary.VERBS)  # a loose verb may have more senses
         is_another = ours[:1] != theirs[:1] and (ours[0] in self._verbs or ours[0] in self._names)
-        if is_another or (senses and ours in vocabulary.VERBS) or _undoes(ours, theirs) or _undoes(theirs, ours):
+        if is_another or (senses and is_known) or _undoes(ours, theirs) or _undoes(theirs, ours):
             return Agreement.DIFFERENT
-        return Agreement.LOOSE if _moves_alike(clause, event, forbidden) else Agreement.UNKNOWN
+        return Agreement.LOOSE if _moves_alike(clause, event) else Agreement.UNKNOWN
 
     def _line_up(self, clause: Phrase, fit: Fit, forbidden: bool) -> bool:
         """Pairs the clause's things with the event's, filling in `fit`. False if the two cannot mean the same."""
@@ -244,7 +313,8 @@ class EventIndex:
                 fit.asides += len(thing.words)
                 continue
             alone = len(clause.things) == len(event.things) == 1
-            if not (any_role or _same_role(thing, partner, alone)) or not self._compare(thing, partner, fit):
+            is_near = alone and thing.relation in ("by", "beside") and means(event.verb, "reach")
+            if not (any_role or is_near or _same_role(thing, partner, alone)) or not self._compare(thing, partner, fit):
                 return False
             unpaired.remove(partner)
             pairs.append((thing, partner))
@@ -252,7 +322,9 @@ class EventIndex:
         if len(pairs) > 1 and pairs[0][1].relation and any(a.relation and not b.relation for a, b in pairs[1:]):
             return pairs[1][0].relation == "with"  # "load the truck with a box", but not "put the box on the ball"
         # "Put the ball" is not "put the ball next to the key", nor "put the belt" "put a box on the belt".
-        return any_role or all(thing.relation in ("at", "in", "to", "of", "with", "from", "by") for thing in unpaired)
+        optional = ("at", "in", "to", "for", "of", "with", "from", "by")
+        verb_may_say_it = fit.verb is Agreement.UNKNOWN  # "contact Earth" is "sent a message to Earth"
+        return any_role or all(t.relation in optional or (verb_may_say_it and not t.relation) for t in unpaired)
 
     def _compare(self, ours: Thing, theirs: Thing, fit: Fit) -> bool:
         """Whether two things may be one, noting in `fit` what a model has to confirm."""
@@ -271,7 +343,9 @@ class EventIndex:
         fit.unsaid += len(theirs.attributes - set(ours.stems))
         if not extra.words:
             fit.unsaid += len(missing.words)
-            return not set(ours.stems).isdisjoint(theirs.stems)
+            # Iron is iron ore, but wood is not a wooden pickaxe, nor "the red" a red box.
+            is_material = attribute_family(ours.stems[-1]) == "material" and not means(fit.event.phrase.verb, "make")
+            return not set(ours.stems).isdisjoint(theirs.stems if is_material or not theirs.nouns else theirs.nouns)
         if not missing.words or not self._names.isdisjoint(extra.stems):
             return False
         if _are_synonyms(extra.stems, missing.stems) or _are_synonyms(extra.stems, missing.stems[-1:]):
@@ -294,14 +368,18 @@ class EventIndex:
         strange = [word for word in thing.words if name_stem(word) not in self._names]
         if len(strange) > 2 or any(vocabulary.is_gerund(word) or vocabulary.is_past(word) for word in strange):
             return False  # it may hide a clause
-        if thing.relation == "with" or (thing.relation in ("in", "to") and means(event.verb, "add")):
+        if len(strange) < len(thing.words) and thing.words[-1] in ("asleep", "alive", "intact", "open", "shut"):
+            return False  # and so does "with the dragon still asleep"
+        if thing.relation == "with" or (thing.relation in ("in", "to", "over") and means(event.verb, "add")):
             return True
-        if thing.attributes or not thing.nouns:
+        if thing.stems == ("top" if means(event.verb, "ascend") else "bottom",):
+            return means(event.verb, "ascend", "descend") and thing.relation == "to"
+        if not thing.nouns or not vocabulary.DESCRIPTIVE_FAMILIES.issuperset(map(attribute_family, thing.attributes)):
             return False
         if not any(map(self.is_noun, thing.words)):
-            return thing.relation in ("at", "from", "in", "of")
+            return thing.relation in ("at", "from", "in", "of", "for")
         place_matters = means(event.verb, "pick up", "drop", "put", "throw", "reach")  # "drop the key in the lava"
-        return thing.relation in ("at", "from") or (thing.relation == "in" and not place_matters)
+        return thing.relation in ("at", "from", "for") or (thing.relation == "in" and not place_matters)
 
 
 @lru_cache(maxsize=16)
@@ -316,18 +394,17 @@ def _undoes(verb: tuple[str, ...], other: tuple[str, ...]) -> bool:
     return bool(verb and other) and verb[0] in (stem(prefix + other[0]) for prefix in ("un", "de", "dis"))
 
 
-def _moves_alike(clause: Phrase, event: Event, forbidden: bool) -> bool:
+def _names_action(clause: Phrase, event: Phrase) -> bool:
+    """Whether the event's verb is among the clause's nouns, as in "get some milk from the cow"."""
+    return any((word,) == event.verb[:1] or means((word,), event.verb_text) for word in clause.stems - event.stems)
+
+
+def _moves_alike(clause: Phrase, event: Event) -> bool:
     """Whether a preposition tells what an unknown verb does: "amble to the door", "shimmy up the ladder"."""
     relation = clause.things[0].relation if clause.things else None
     verb = event.phrase.verb
-    return (
-        (relation == "to" and means(verb, "reach"))
-        or (relation == "in" and forbidden and means(verb, "touch", "enter"))
-        or (
-            clause.particle is not None
-            and clause.particle == event.phrase.particle
-            and means(verb, "ascend", "descend")
-        )
+    return (relation in ("to", "for") and means(verb, "reach")) or (
+        clause.particle is not None and clause.particle == event.phrase.particle and means(verb, "ascend", "descend")
     )
 
 
@@ -370,35 +447,3 @@ def _same_role(ours: Thing, theirs: Thing, alone: bool) -> bool:
     relations = {ours.relation, theirs.relation}
     alike = {*PLAIN_RELATIONS, "with"} if alone else PLAIN_RELATIONS
     return len(relations) == 1 or relations <= alike or relations == {"by", "beside"}
-
-
-class _Judge:
-    """Asks a sentence model whether two names, or two actions, are the same."""
-
-    def __init__(self, model: str) -> None:
-        self._model = model
-        self._vectors: dict[str, np.ndarray] = {}
-
-    def score(self, clause: Phrase, fit: Fit) -> float:
-        """The least cosine among the open questions of `fit`; zero if the answer to one is no."""
-        cosines = [float(self._cosines(ours, [theirs])[0]) for ours, theirs in fit.open_names]
-        if min(cosines, default=1.0) < MIN_NAME_COSINE:
-            return 0.0
-        return min([*cosines, 1.0 if fit.verb >= Agreement.LOOSE else self._action_cosine(clause, fit.event.phrase)])
-
-    def _action_cosine(self, clause: Phrase, event: Phrase) -> float:
-        """Any two verbs look alike beside one object, so the event's must also beat every other everyday verb."""
-        thing = "".join(f" the {' '.join(first.without(first.attributes).words)}" for first in event.things[:1])
-        senses = SURE_SENSES.get(event.verb, set())
-        own = [event.verb_text, *(verb for sense in sorted(senses) for verb in vocabulary.SENSES[sense][0][:6])]
-        related = senses | SURE_SENSES.get(clause.verb, set())
-        rivals = ["avoid", *(sure[0] for sense, (sure, _) in enumerate(vocabulary.SENSES) if sense not in related)]
-        cosine = float(self._cosines(clause.verb_text + thing, [verb + thing for verb in own]).max())
-        if cosine < MIN_ACTION_COSINE:
-            return 0.0
-        return cosine if cosine > self._cosines(clause.verb_text + thing, [v + thing for v in rivals]).max() else 0.0
-
-    def _cosines(self, text: str, others: Sequence[str]) -> np.ndarray:
-        if new := [each for each in dict.fromkeys([text, *others]) if each not in self._vectors]:
-            self._vectors.update(zip(new, embed_sentences(self._model, new), strict=True))
-        return np.stack([self._vectors[other] for other in others]) @ self._vectors[text]

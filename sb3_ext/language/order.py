@@ -17,7 +17,7 @@ from sb3_ext.language.vocabulary import stem
 Stages = list[list[Clause]]
 
 _UNCLEAR = "the order is unclear; put the steps in order, with 'then' between them"
-_THROUGHOUT = "a prohibition holds for the whole episode"
+_THROUGHOUT = "a prohibition holds for the whole episode. Give it a sentence of its own, with 'never'"
 _STATIVE_VERBS = frozenset(map(stem, ["hold", "carry", "have", "stand", "wear"]))
 
 
@@ -34,7 +34,7 @@ def in_stages(clauses: list[Clause], events: EventIndex) -> Stages:
             head, new = step[0], _step_stages(step, events)
             if not new:
                 if head.has(*SEQUENCERS) and len(clauses) > len(step) and not head.has(Link.LAST):
-                    raise refusal(quoted(step), f"{_THROUGHOUT}, so it has no place in the order")
+                    raise refusal(quoted(step), _THROUGHOUT)
             elif cursor is not None and not head.has(Link.EARLIER):
                 if head.has(Link.LAST) or (head.has(Link.COMMA) and not is_summary):
                     raise refusal(quoted(sentence), _UNCLEAR)
@@ -149,7 +149,9 @@ def _settle_negation(main: list[Clause], parts: list[list[Clause]], *, is_traili
 
 def _coordinate(clauses: list[Clause]) -> Stages:
     """The stages of clauses that commas and "and" join. Commas alone give an order; "A, B and C" does not."""
-    goals = [clause for clause in clauses if not clause.negation]
+    goals = [clause for clause in clauses if not (clause.negation or clause.is_background)]
+    if len(goals) > 1 and (end := next((goal for goal in goals if goal.has(Link.EN_ROUTE)), None)):
+        return [*_coordinate([goal for goal in goals if goal is not end]), [end]]  # "on your way to the exit"
     for goal in goals:
         accompanies = goal.has(Link.WHILE) or (goal.form == "gerund" != goals[0].form and not goal.has(Link.THEN))
         if accompanies and len(goals) > 1:

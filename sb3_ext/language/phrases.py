@@ -7,7 +7,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sb3_ext.language import vocabulary
-from sb3_ext.language.vocabulary import DETERMINERS, RELATIONS, attribute_family, is_past, name_stem, stem, word_set
+from sb3_ext.language.vocabulary import (
+    DETERMINERS,
+    RELATIONS,
+    attribute_family,
+    is_gerund,
+    is_past,
+    name_stem,
+    stem,
+    word_set,
+)
 
 _TOKEN = re.compile(r"(?<![^\s(])-\d+|\d+(?:[.,-]\d+)+|[^\s!-/:-@\[-`{-~]+|[.,;:!?()\n&/+<>=~]")
 _REWRITES = [
@@ -20,6 +29,7 @@ _REWRITES = [
         ("[\u2013\u2014]| - |--", " , "),
         (r"\b(can'?t|cannot|won'?t)\b", "must not"),
         (r"\b(do|does|did|must|should|is|are|have|has)n'?t\b", r"\1 not"),
+        (r"\blet'?s\b", "let us"),
         (r"'ve\b", " have"),
         (r"'re\b", " are"),
         (r"\b(it|that|he|she|there)'s\b", r"\1 is"),
@@ -29,13 +39,16 @@ _REWRITES = [
         (r"\b(up|down)wards?\b", r"\1"),
         (r"\bw/o\b", "without"),
         (r"\bthe way out\b", "the exit"),
+        (r"\b(?:have|take) a (?:quick )?(look|peek)\b", r"\1"),
+        (r"\btowards?\b", "to"),
         (r"\bon top of\b", "on"),
         (r"\bin front of\b", "infront"),
     ]
 ]
 _AUXILIARIES = word_set("is are was were be been being has have had gets")
-_LIGHT_VERBS = frozenset(map(stem, word_set("get give have need want let take")))
-_PARTICLES = word_set("up down on off in out open shut away over together going")
+_CAUSATIVES = frozenset(map(stem, word_set("get give have need want like let take")))
+_FORCES = frozenset(map(stem, word_set("push pull pop pry prise throw swing force kick slide fling slam yank")))
+_PARTICLES = word_set("up down on off in out open shut closed away over together going burning")
 _PATH_WORDS = word_set("over on through up down across along")
 _LONGEST_VERB = max(map(len, vocabulary.VERBS))
 
@@ -98,6 +111,8 @@ def analyse(words: Sequence[str], verbs: Container[str] = ()) -> Phrase:
     elif stem(words[0]) in ("fall", "fel") and words[0].startswith("fell") and words[1:] and words[1] not in RELATIONS:
         words[:1] = ["chop", "down"]
     words = _join_particle(words)
+    if stem(words[0]) in _FORCES and words[1:2] in (["open"], ["shut"], ["closed"]):  # "pry open", "push closed"
+        words = words[1:]
     length, verb = _leading_verb(words)
     particle = next((word for word in words[1 : length + 1] if word in vocabulary.OPPOSITE_PARTICLES), None)
     passive |= words[length : length + 1] == ["by"] and is_past(words[0])
@@ -113,13 +128,19 @@ def _verb_first(words: list[str], verbs: Container[str]) -> tuple[list[str], boo
     """Turns "the door is opened" and "get the door open" into "open the door", and says if the agent is acted on."""
     if len(words) < 2:
         return words, False
-    if words[1] == "yourself" and len(words) > 2:
-        words = [words[0], *words[2:]]
+    if words[1] in ("yourself", "me", "us") and len(words) > 2:
+        words = ["fetch" if stem(words[0]) == "bring" and words[1] != "yourself" else words[0], *words[2:]]
+    if stem(words[0]) in ("go", "do") and is_gerund(words[1]):  # "go mining for iron"
+        return words[1:], False
     if (words[0] in _AUXILIARIES or stem(words[0]) == "get") and (is_past(words[1]) or words[1] in ("hit", "hurt")):
         if ("get", stem(words[1])) in vocabulary.VERBS and "by" not in words:
             return ["get", *words[1:]], False
         if len(words) == 2 or words[2] in RELATIONS:
             return words[1:], True
+    if words[-2] in ("need", "needs") and len(words) > 2:  # "the plant needs watering"
+        return [words[-1], *words[:-2]], False
+    if words[-2] == "get" and is_past(words[-1]):  # "the food does not get burnt"
+        return [words[-1], *words[:-2]], False
     start = next((i for i in range(1, len(words) - 1) if words[i] in _AUXILIARIES), None)
     if start is not None:
         stop = next((i for i in range(start, len(words)) if words[i] not in _AUXILIARIES), start)
@@ -138,7 +159,8 @@ def _late_verb_first(words: list[str], verbs: Container[str]) -> tuple[list[str]
     def is_verb(word: str) -> bool:
         return stem(word) in vocabulary.VERB_STEMS or stem(word) in verbs
 
-    light = stem(words[0]) in _LIGHT_VERBS
+    causes = stem(words[0]) == "let" or (stem(words[0]) == "make" and words[1] in ("the", "any"))
+    light = causes or stem(words[0]) in _CAUSATIVES
     has_subject = words[0] in DETERMINERS or not (is_past(words[0]) or is_verb(words[0]) or words[1] in DETERMINERS)
     for i in range(1 + light, len(words)):
         word, before, after = words[i], words[light:i], words[i + 1 :]
@@ -149,7 +171,9 @@ def _late_verb_first(words: list[str], verbs: Container[str]) -> tuple[list[str]
             continue
         if after == ["you"] and is_verb(word):
             return [word, "by", *before], True
-        finite = (words[0] in DETERMINERS or stem(words[0]) == "let") and stem(word) in verbs
+        finite = (words[0] in DETERMINERS or causes) and stem(word) in verbs
+        if causes and word == "fall" and not after:
+            return ["drop", *before], False
         if (is_past(word) or finite or (light and word in ("open", "shut"))) and (not after or after[0] in RELATIONS):
             return [word, *before, *after], False
     return words, False
@@ -159,7 +183,8 @@ def _join_particle(words: list[str]) -> list[str]:
     """Turns "pick the key up" into "pick up the key"."""
     for i in range(2, len(words)):
         following = words[i + 1] if i + 1 < len(words) else "again"
-        stands_alone = following == "again" or (following in RELATIONS and following != "of")
+        leads_on = following == "of" or (following == "to" and words[i] in _PATH_WORDS and words[i - 1] == "way")
+        stands_alone = following == "again" or (following in RELATIONS and not leads_on)
         if words[i] in _PARTICLES and stands_alone and words[i - 1] not in DETERMINERS and words[1] not in RELATIONS:
             return [words[0], words[i], *words[1:i], *words[i + 1 :]]
     return words

@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from sb3_ext.errors import InputError
 from sb3_ext.language.clauses import Clause, Link, refusal, split_clauses
 from sb3_ext.language.matching import Event, EventIndex, index_events
 from sb3_ext.language.order import in_stages
+from sb3_ext.language.paraphrases import MAX_UNRELATED_COSINE, Judge
 from sb3_ext.language.plan import MAX_COUNT, Plan
 from sb3_ext.language.references import fill_in
 from sb3_ext.language.sentence_model import DEFAULT_SENTENCE_MODEL
 from sb3_ext.language.text import plain_sentence
-from sb3_ext.language.vocabulary import AMOUNTS, NUMBERS, RELATIONS, is_plural, name_stem
+from sb3_ext.language.vocabulary import AMOUNTS, NUMBERS, RELATIONS, is_plural, means, name_stem, stem
 
 _TIMES = {"once": 1, "twice": 2, "thrice": 3}
+_REPEATS = frozenset(["again", "another", "more"])
 _QUANTITIES = {"couple": 2, "pair": 2, "both": 2, "dozen": 12}
 
 
@@ -29,21 +31,25 @@ def read_plan(text: str, descriptions: Sequence[str], *, sentence_model: str | N
     clauses = split_clauses(text, events)
     fill_in(clauses, events)
     ordered = in_stages(clauses, events)
-    meanings = {clause: _meaning(clause, events, sentence_model or DEFAULT_SENTENCE_MODEL) for clause in clauses}
+    meanings = _meanings(clauses, events, Judge(sentence_model or DEFAULT_SENTENCE_MODEL))
     stages: list[list[str]] = []
     for goals in ordered:
-        if stage := [event for goal in goals if not _restates(goal, stages, meanings) for event in meanings[goal]]:
+        if stage := [e.description for goal in goals if not _restates(goal, stages, meanings) for e in meanings[goal]]:
             stages.append(stage)
-    return Plan(stages, [event for clause in clauses if clause.negation for event in meanings[clause]])
+    return Plan(stages, [event.description for clause in clauses if clause.negation for event in meanings[clause]])
 
 
-def _restates(goal: Clause, stages: list[list[str]], meanings: dict[Clause, list[str]]) -> bool:
+def _restates(goal: Clause, stages: list[list[str]], meanings: dict[Clause, list[Event]]) -> bool:
     """Whether `goal` only recalls an earlier step, as in "Get the key. Once you have the key, ..."."""
+    if not meanings[goal]:
+        return False
     event = meanings[goal][0]
     asked = [clause for clause in meanings if not (clause.anticipated or clause.presupposed or clause.negation)]
     if goal.anticipated and any(event in meanings[clause] for clause in asked):
-        raise refusal(goal.text, f"{event!r} is named twice, and it is unclear whether it is to happen twice")
-    return goal.presupposed and not {"again", "another", "more"} & set(goal.words) and any(event in s for s in stages)
+        raise refusal(
+            goal.text, f"{event.description!r} is named twice, and it is unclear whether it is to happen twice"
+        )
+    return goal.presupposed and _REPEATS.isdisjoint(goal.words) and any(event.description in s for s in stages)
 
 
 @dataclass(frozen=True)
@@ -55,40 +61,76 @@ class _Reading:
     counts_things: bool = False  # "three coins", not "three times"
 
 
-def _meaning(clause: Clause, events: EventIndex, model: str) -> list[str]:
-    """The descriptions that a clause stands for, each as many times as it is to happen."""
-    reading, found = _search(clause, events, model)
-    descriptions = [event.description for event in found]
+def _meanings(clauses: list[Clause], events: EventIndex, judge: Judge) -> dict[Clause, list[Event]]:
+    """The events of each clause. A clause that only sets the scene, leads up to the next or gives a reason has none."""
+    pairs = list(pairwise([*clauses, Clause()]))
+    meanings = {clause: _meaning(clause, following, events, judge) for clause, following in pairs}
+    for clause, following in pairs[:-1]:
+        verb, next_verb = stem(clause.words[0]), stem(following.words[0])
+        repeats = verb == next_verb or (following.has(Link.THEN) and means((verb,), following.words[0]))
+        rewords = (
+            (following.refers_back or following.has(Link.PURPOSE))
+            and not repeats
+            and _REPEATS.isdisjoint(following.words)
+        )
+        if rewords and _leads_to(clause, following) and meanings[clause] == meanings[following]:
+            meanings[clause] = []  # "find the key and pick it up" names one event twice
+    return meanings
+
+
+def _leads_to(clause: Clause, following: Clause) -> bool:
+    """Whether both clauses are goals, in the order of the text."""
+    are_goals = bool(following.words) and not (clause.negation or following.negation or following.is_background)
+    return are_goals and not following.has(Link.AFTER, Link.EARLIER, Link.FIRST)
+
+
+def _meaning(clause: Clause, following: Clause, events: EventIndex, judge: Judge) -> list[Event]:
+    """The events that a clause stands for, each as many times as it is to happen."""
+    if clause.is_background:
+        return []
+    reading, found = _search(clause, following, events, judge)
+    if not found:
+        return []
     if len(found) > 1:
         covers = clause.negation and any(w in ("any", "all", "anything") or is_plural(w) for w in reading.words)
         both = len(found) == 2 and "both" in clause.words
         if len({event.kind for event in found}) == 1 and (both or (covers and reading.count is None)):
-            return descriptions
-        raise refusal(clause.text, f"it fits {' and '.join(map(repr, descriptions[:4]))} equally well")
+            return found
+        rivals = " and ".join(repr(event.description) for event in found[:4])
+        raise refusal(clause.text, f"it fits {rivals} equally well. Say which, in that event's words")
     _check_number(clause, reading, found[0], events)
     if clause.maybe_forbidden and found[0].is_mishap:
         raise refusal(
-            clause.text, "it is unclear whether it is a step or a prohibition, which holds for the whole episode"
+            clause.text,
+            "it is unclear whether it is a step or a prohibition for the whole episode. Say 'then' or 'never'",
         )
-    return descriptions * (reading.count or 1)
+    return found * (reading.count or 1)
 
 
-def _search(clause: Clause, events: EventIndex, model: str) -> tuple[_Reading, list[Event]]:
-    """The first of a clause's readings that fits any events, and those events."""
+def _search(clause: Clause, following: Clause, events: EventIndex, judge: Judge) -> tuple[_Reading, list[Event]]:
+    """The first of a clause's readings that fits any events, and those events; none for a clause that asks nothing."""
     forbidden = clause.negation is not None
     readings = [_take_count(words, clause, events) for words in clause.readings]
+    first = readings[0]
     for reading in readings:
         if found := events.by_own_words(reading.words, forbidden=forbidden):
             return reading, found
+    may_prepare = not first.count and _leads_to(clause, following)
+    if may_prepare and events.prepares_for(first.words, _take_count(following.readings[0], following, events).words):
+        return first, []  # "go to the lever and pull it"
     reason = "it fits no event"
     try:
         for reading in readings:
-            if found := events.by_model(reading.words, model, forbidden=forbidden):
+            if found := events.by_model(reading.words, judge, forbidden=forbidden):
                 return reading, found
+        may_be_step = any(map(events.is_noun, clause.words)) or events.has_action(clause.words[0])
+        if clause.is_reason and not may_be_step and events.likeness(first.words, judge) < MAX_UNRELATED_COSINE:
+            return first, []  # "light a fire to keep warm"
     except InputError as error:
         reason = f"it is not in the events' own words, and {error}"
-    nearest = ", ".join(map(repr, events.nearest(readings[0].words)))
-    raise refusal(clause.text, f"{reason}. The nearest events are {nearest}")
+    nearest = ", ".join(map(repr, events.nearest(first.words)))
+    advice = "Use the words of one of them, add an event for it, or leave it out"
+    raise refusal(clause.text, f"{reason}. The nearest events are {nearest}. {advice}")
 
 
 def _take_count(words: list[str], clause: Clause, events: EventIndex) -> _Reading:
@@ -141,9 +183,9 @@ def _check_number(clause: Clause, reading: _Reading, event: Event, events: Event
             raise refusal(clause.text, "a prohibition has no count")
     elif reading.count is None:
         is_singular = not any(map(is_plural, event.words)) and not {"a", "an", "the"}.isdisjoint(event.words)
-        if is_singular and any(
-            is_plural(word) and events.is_noun(word) for word in takewhile(lambda w: w != "with", reading.words)
-        ):
+        plurals = [w for w in takewhile(lambda w: w != "with", reading.words) if is_plural(w) and events.is_noun(w)]
+        # "Fold the clothes" is "folded the laundry", once.
+        if is_singular and any("the" not in event.words or name_stem(w) in event.phrase.stems for w in plurals):
             raise refusal(clause.text, f"say how many times {event.description!r} is to happen")
     elif reading.counts_things and "a" not in event.words and not AMOUNTS.isdisjoint(map(name_stem, event.words)):
         raise refusal(clause.text, f"a plan counts how often {event.description!r} happens, not by how much")

@@ -22,12 +22,29 @@ _COORDINATORS = {Link.AND, Link.COMMA, Link.OR, Link.THEN}
 _QUANTIFIERS = DETERMINERS | NUMBERS.keys() | word_set("more other both")
 # What a clause means if its own words fit no event.
 _LAST_RESORTS = [
-    (re.compile(pattern), meaning.split())
+    (re.compile(pattern), meaning)
     for pattern, meaning in [
-        ("(escape|leave|exit|get out)( (of |from )?(the|this) (dungeon|maze|level|place))?", "reach the exit"),
+        (
+            "(escape|leave|exit|(get|(find|make) (your|a) way) out)"
+            "( of t?here| (of |from )?(the|this) (dungeon|maze|level|place))?",
+            "reach the exit",
+        ),
         ("(leave|exit|get out of) (the|this) room", "enter another room"),
         ("((any|all) )?(damage|harm|injury)", "take damage"),
         ("deaths?", "die"),
+        ("(load|put|pack|place|stack) (?P<what>.+) (in|into|onto) (?P<where>the .+)", r"load \g<where> with \g<what>"),
+        ("(get|go|move|cross) to the (other|far) side of (?P<what>.+)", r"get past \g<what>"),
+        ("(any |a |all )?collisions? (?P<what>with .+)", r"collide \g<what>"),
+        ("(caus|do|inflict|deal)\\w* (any )?(damage|harm) to (?P<what>.+)", r"damage \g<what>"),
+        (
+            "(gather|collect|get|harvest|fetch|obtain|grab|chop|cut)( up)?( some)? (wood|timber|lumber|logs)",
+            "chop down a tree",
+        ),
+        ("(take|make|hang|go|bear) (a |the )?(?P<side>left|right)( turn)?", r"turn \g<side>"),
+        ("(go|do some) fishing|fish", "catch a fish"),
+        ("(do the )?wash(ing)? up", "wash the dishes"),
+        ("turn in( for the night)?|hit the (hay|sack)", "sleep"),
+        ("(increase|raise|boost|improve) (the|your) score", "score points"),
     ]
 ]
 
@@ -53,10 +70,11 @@ def fill_in(clauses: list[Clause], events: EventIndex) -> None:
             clauses[i + 1].refers_back = True
         else:
             clause.readings = [words]
-        clause.readings += [meaning for pattern, meaning in _LAST_RESORTS if pattern.fullmatch(clause.text)]
         clause.refers_back |= i > 0 and not {"its", "there", "again"}.isdisjoint(words)
         if not PRONOUNS.isdisjoint(words):
             _resolve_pronoun(clauses, i, events)
+        for text in dict.fromkeys([clause.text, " ".join(clause.readings[0])]):
+            clause.readings += [m.expand(to).split() for idiom, to in _LAST_RESORTS if (m := idiom.fullmatch(text))]
 
 
 def _singular(word: str) -> str:
@@ -163,7 +181,8 @@ def _resolve_pronoun(clauses: list[Clause], i: int, events: EventIndex) -> None:
     if not things:
         raise refusal(clause.text, f"nothing tells what {words[at]!r} is")
     is_one_of_several = i > 1 and clauses[i - 1].has(Link.AND) and not has_verb(clauses[i - 1].words, events)
-    if words[at] == "them" and (is_one_of_several or not is_plural(things[0][-1])) and words[at - 1] != "with":
+    is_clear = len(things) == 1 or (is_plural(things[0][-1]) and not is_one_of_several)
+    if words[at] == "them" and not is_clear and words[at - 1] != "with":
         raise refusal(quoted(clauses[i - 1 : i + 1]), "name each thing in place of 'them'")
     clause.refers_back = True
     clause.readings = [[*words[:at], *thing, *words[at + 1 :]] for thing in things]

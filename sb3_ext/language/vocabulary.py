@@ -25,7 +25,8 @@ _PAST_FORMS = {
         eat ate eaten, fall fell fallen, feed fed, fight fought, find found, flee fled, fling flung, fly flew flown
         free freed, freeze froze frozen, get got gotten, give gave given, go went gone, hang hung, have had
         hear heard, hide hid hidden, hold held, keep kept, lay laid, lead led, leap leapt, light lit, lose lost
-        make made, meet met, pay paid, ride rode ridden, ring rang rung, rise risen, run ran, say said, see saw seen
+        make made, meet met, overtake overtook overtaken, pay paid, ride rode ridden, ring rang rung, rise risen
+        run ran, say said, see saw seen, shear shorn, withdraw withdrew withdrawn, grow grew grown
         sell sold, send sent, shake shook shaken, shoot shot, sing sang sung, sink sank sunk, sit sat, slay slew slain
         sleep slept, slide slid, smite smote, sneak snuck, sow sown, speak spoke spoken, spend spent, spill spilt
         spin spun, stand stood, steal stole stolen, stick stuck, strike struck, sweep swept, swim swam swum
@@ -63,6 +64,14 @@ def stem(word: str) -> str:
     return word[:-1] + "i" if len(word) > 2 and word.endswith("y") else word
 
 
+def base_form(word: str) -> str:
+    """The "close" of "closed" and of "closing"."""
+    if not (is_past(word) or is_gerund(word)):
+        return word
+    base = _PAST_FORMS.get(word) or _SPELLED_VERBS.get(stem(word))
+    return base or re.sub("i$", "y", stem(word)) + "e" * bool(re.search("([cuvz]|[^aeiou]at|[^aeiourl]l)$", stem(word)))
+
+
 def is_plural(word: str) -> bool:
     """Whether `word` ends as a plural does."""
     return len(word) > 3 and word.endswith("s") and not word.endswith(("ss", "us", "is"))
@@ -79,7 +88,7 @@ def is_gerund(word: str) -> bool:
     return word.endswith("ing") and not stem(word).endswith("ing")
 
 
-DETERMINERS = word_set("a an the some any another your my its their his her our this that these those")
+DETERMINERS = word_set("a an the some any another your my its their his her our this that these those whatever")
 PRONOUNS = word_set("it them him")
 NUMBERS = dict(
     zip(
@@ -99,12 +108,12 @@ def _by_first(table: str) -> dict[str, str]:
 
 
 RELATIONS = _by_first("""
-    at against up down out, through via, in into inside within on onto upon atop, to toward towards for, of, by
+    at against up down out, through via, in into inside within on onto upon atop, to, for, of, by
     beside alongside near, over across above, under below beneath underneath, from off outside, with using
     behind, infront, around past, between
 """)
 # Relations that do not set two events apart, as "step in" and "step on" do not. A direct object has None.
-PLAIN_RELATIONS = frozenset([None, "at", "in", "to", "of"])
+PLAIN_RELATIONS = frozenset([None, "at", "in", "to", "for", "of"])
 OPPOSITE_PARTICLES = {"up": "down", "down": "up", "on": "off", "off": "on", "in": "out", "out": "in"}
 
 # Words that a sentence model finds alike, though each excludes the others of its line.
@@ -154,15 +163,18 @@ def _stems(text: str) -> frozenset[str]:
 
 
 # These do not change which thing is meant, unless the events use them.
-ADVERBS = _stems("yourself me us you there here back again away more anything")
+ADVERBS = _stems("yourself me us you there here back again away more anything well")
 ADJECTIVES = _stems("""
     nearest closest nearby single extra additional different other next own whole entire fresh nice good quick
     coloured colored shiny rusty deadly dangerous nasty evil pesky sharp sleeping burning molten precious tasty ripe
-    trusty magic sturdy deep waiting finished poor
+    trusty magic sturdy deep waiting finished poor lovely delicious juicy yummy handy proper decent brand pointy hungry
+    scary creepy annoying stupid damn wretched fearsome mighty slumbering rolling moving roaming wandering lurking cozy
+    cosy warm roaring glowing gleaming bubbling simmering locked hidden available necessary required usual
 """)
 PORTIONS = _stems("""
     square tile cell spot space piece bit pinch dash chunk lump block unit splash sip cup glass bottle bowl pot bunch
-    handful batch
+    handful batch touch sprinkle slice helping portion load pile stack bundle vein deposit swig dose flask vial
+    door lid
 """)
 DESCRIPTIVE_FAMILIES = frozenset(["size", "state", "age", "weight"])
 GENERAL_NOUNS = _stems("food enemy monster")
@@ -182,10 +194,15 @@ _NAMES = """
     conveyor/conveyor belt/belt, shelf/rack, label/tag/sticker, barcode/bar code/code, restricted/forbidden/prohibited
     meal/dinner/lunch/supper/food/dish, dish/plate, stove/burner/hob/cooker/stovetop/heat, fridge/refrigerator
     soup/broth/stew/pot/food, bucket/pail, cup/mug, sofa/couch, trash/rubbish/garbage/litter, chicken/hen
-    mail/post/letter, phone/telephone, oven, freezer, microwave, window, wall, floor, table, chair, bed, tent, ladder
+    mail/post/letter, phone/telephone/call, photo/picture/photograph/image/snapshot, sample/specimen, antenna/aerial
+    bin/trash/rubbish/garbage/trash can/dustbin, carpet/rug, laundry/clothes/washing, plant/houseplant, crop/plant/field
+    passenger/rider/customer, pedestrian/person/anyone/anybody/someone, worker/someone/somebody/personnel/workman
+    corn/maize, produce/vegetable/goods, message/signal/transmission, engine/motor, seat belt/seatbelt, zombie/undead
+    coin/gold/money/cash, dragon/beast, television/tv, bike/bicycle, bag/sack/backpack, shop/store, house/home
+    oven, freezer, microwave, window, wall, floor, table, chair, bed, tent, ladder
     bridge, key, water, onion, garlic, tomato, potato, carrot, apple, banana, wheat, corn, rice, salt, pepper, sugar
     tea, coffee, milk, egg, cat, dog, cow, sheep, goat, pig, horse, axe, shovel, bow, shield, fork, spoon, knife, moon
-    sun, planet, tree, flower
+    sun, planet, tree, flower, duck, rabbit, wolf, spear, dagger, armor/armour, coal, goblin, skeleton, mars, baby
 """
 NAME_GROUPS: dict[tuple[str, ...], set[int]] = {}
 for _group, _names in enumerate(listed(_NAMES)):
@@ -196,7 +213,9 @@ for _group, _names in enumerate(listed(_NAMES)):
 _SENSES = """
 pick up, grab, take, get, fetch, collect, gather, obtain, acquire, retrieve, snatch, snag, seize, nab, scoop up, \
     get hold of, catch hold of, grab hold of, take hold of, get hands on, grasp, procure, pocket | have, hold, lift, \
-    find, secure, claim, recover, steal, swipe, loot, hoist, earn, gain, bag, round up, go for, pluck
+    find, secure, claim, recover, steal, swipe, loot, hoist, earn, gain, bag, round up, go for, pluck, pull out, \
+    track down, hunt down, equip, arm with, take possession of, help to, lay hands on, lay hold of, pick out, win, \
+    pick, seek, seek out, look for, search for
 drop, put down, set down, let go of, release, lay down, discard, ditch, get rid of | throw away, dump, let fall
 put, place, set, lay, position, deposit, insert, stick, stow, store | move, drop, put down, set down, lay down, \
     bring, carry, leave, take, get, load, deliver, drop off, transfer, pop, push, throw, toss, return
@@ -206,7 +225,10 @@ reach, go to, get to, arrive, visit, walk to, head to, head for, move to, naviga
     return to, go, head, navigate, travel, proceed, make for, end up, fly to, sail to, swim to, hurry, rush, dash, \
     sprint, race, stop at, stop by, swing by, report to, advance to | find, move, walk, run, drive, roll, enter, \
     touch, step, stand, land, finish, end, leap, climb, swing, get on, get onto, be, face, jump, hop, park, locate, \
-    make run for, escape through, leave through, exit through, leave by, leave via, cross to, climb to
+    make run for, escape through, leave through, exit through, leave by, leave via, cross to, climb to, \
+    wander, stroll, sneak, creep, crawl, march, jog, steer, come, continue, get back, pull up, pull into, show up, \
+    make beeline for, make break for, make dash for, get out through, get out via, check in, touch down, \
+    flee through, flee to, escape to, escape via, seek, seek out, look for, search for
 enter, go into, go in, get into, walk into, step into, move into, head into, go inside, get inside, \
     get in | go to, get to, reach, visit, move, go, walk, drive, head, step, wander, stray, cross, set foot, proceed, \
     advance, move to, walk to, head to, drive to, proceed to, advance to, find, explore, trespass, venture, \
@@ -217,7 +239,7 @@ touch, step, hit, collide, bump, crash, run into, fall, walk into, tread, stand,
     stumble, plunge, drop, jump, set foot, knock, run over, strike, contact, wander, end up, trigger, approach, \
     move into, brush
 open, open up | unlock, crack open, pry open, push open, pull open, throw open, swing open, force open, loot, \
-    unseal
+    unseal, go through, walk through, get through, pass through, look inside, look in, peek inside, peek in, raid
 unlock, unbolt, unlatch | open
 close, shut, slam | seal, latch, push shut, pull shut
 lock, bolt | secure
@@ -225,7 +247,7 @@ turn on, switch on, get going, activate, power on, power up, start, start up, en
     boot | light, ignite, heat, heat up, trigger, engage, use, run
 turn off, switch off, deactivate, power off, power down, shut off, shut down, disable, stop, flip off | kill, cut, \
     put out, put off, extinguish
-light, light up, ignite, kindle, set fire to | start, make, build, set up, fire up, get going
+light, light up, ignite, kindle, set fire to, get burning | start, make, build, set up, fire up, get going
 extinguish, put out, douse, blow out, snuff, quench
 climb up, go up, ascend, scale, get up, head up, move up, walk up, clamber up, climb to top of, come up, \
     run up | climb, take up, take, use, scramble up, make way up
@@ -238,16 +260,16 @@ pass, get past, go past, walk past, sneak past, slip past, make it past, get by,
 cross, go across, get across, walk across, traverse | go over, get over, walk over, pass
 kill, defeat, slay, beat, destroy, eliminate, take out, take down, vanquish, finish off, dispatch, wipe out, \
     murder | fight, get rid of, deal with, strike down, cut down, shoot, smash, hunt, fight off, bring down, put down, \
-    attack
+    attack, take on, battle, hunt down, fend off, beat up, overcome, do away with, put end to, dispose of
 attack, strike, punch, fight, assault, stab | hit, hurt, harm, injure, shoot, swing at
-shoot, fire, fire at, blast | hit, launch, destroy, take out
+shoot, fire, fire at, blast | hit, launch, destroy, take out, ignite
 damage, break, smash, wreck, crush, shatter, ruin | destroy, harm, dent, crack, hurt
 crack, crack open, break open | break, open
-die, lose life, get killed, perish, be killed
+die, lose life, get killed, perish, be killed, waste life
 take damage, get hurt, get injured, get damaged, get wounded, lose health, get harmed, suffer damage | get hit, \
     take hit
 make, craft, build, construct, create, assemble, forge, put together, produce, manufacture, fashion, \
-    erect | set up, put up, prepare, get, brew, place
+    erect, smith, fabricate | set up, put up, prepare, get, brew, place
 chop, cut, slice, dice, mince, chop up, cut up, slice up, dice up | hack, cube
 chop down, cut down, fell, hack down | chop, cut, knock down, take down, bring down, harvest
 mine, dig, dig up, dig out, quarry, extract, excavate | get, collect, gather, obtain, harvest, fetch, break
@@ -258,7 +280,7 @@ wash, clean, rinse, scrub, wipe, mop, wash up, clean up | do, soap
 cook | bake, fry, roast, grill, boil, prepare, make, heat
 burn, scorch, char, overcook, singe
 stir, mix, whisk, blend, swirl
-add, pour, sprinkle, put in, throw in, toss in, season with | put, use, mix in, stir in, season
+add, pour, sprinkle, put in, throw in, toss in, season with | put, use, mix in, stir in, season, throw, toss, shake
 serve, dish up, serve up, plate up, dish out | plate, deliver, bring out, present
 push, press, shove, nudge, tap, click | hit, activate, use, move, operate, trigger
 pull, yank, tug, drag | flip, use, operate, activate, throw, work, trigger, move
@@ -266,19 +288,19 @@ flip, toggle, flick, switch | use, hit, press, throw, activate, operate
 throw, toss, hurl, fling
 catch, capture, trap, reel in | get, hook, land, grab, snag
 rescue, save, free, liberate | release, help, recover
-ring, sound, chime | strike, hit
-charge, recharge, charge up | top up, refill, fill up, power up, replenish, top off, juice up
+ring, sound, chime, honk, beep, toot | strike, hit, blow
+charge, recharge, charge up | top up, refill, fill up, power up, replenish, top off, juice up, plug in, restore
 fill, refill, fill up, top up, refuel | load
-empty, drain, pour out | dump
+empty, drain, pour out | dump, take out, throw out, clear out
 load, load up | fill, fill up, pack, pack up
 unload | empty
-repair, fix, mend | patch
+repair, fix, mend | patch, patch up, fix up, restore
 scan | read, check
 inspect, examine, check, look at, study | read, survey
 talk to, speak to, talk with, speak with, chat with, greet | meet, ask
 sleep, rest, nap, go to sleep, go to bed, lie down, doze
-wake, wake up, awaken, rouse, waken | disturb
-score, earn, rack up | get, gain, collect, win, make
+wake, wake up, awaken, rouse, waken | disturb, startle, alert, stir
+score, earn, rack up | get, gain, collect, win, make, increase, raise, boost, pick up, rake in
 buy, purchase | get
 raise, lift, hoist, elevate | pick up, put up
 lower | drop, take down
@@ -287,7 +309,11 @@ water, irrigate
 finish, complete | do
 trample, stomp | step, tread, walk on, crush, squash
 answer | pick up, take, get
-launch, deploy | send, send out, release, fire
+launch, deploy | send, send out, release, fire, extend, unfold, open
+park | pull into, pull in, put, leave
+fasten, buckle, buckle up, strap | put on, do up, secure, wear
+vacuum, hoover | clean, sweep
+pay | settle, cover
 turn, rotate, spin, twist
 wear, put on, equip, don
 remove, take off
@@ -296,10 +322,11 @@ print, print out, print off | make, produce, generate, create
 """
 # Verbs that have no synonym here, listed so that none is taken for its neighbour or its opposite.
 _LONE_VERBS = """
-    sell, spend, pay, trade, win, lose, feed, peel, dry, taste, smell, paint, kick, knock, receive, hide, follow, chase
+    sell, spend, trade, win, lose, feed, peel, dry, taste, smell, paint, kick, knock, receive, hide, follow, chase
     watch, count, weigh, replace, spill, abandon, tame, ride, heal, protect, guard, block, bury, melt, freeze, cool
     sharpen, polish, wrap, tie, fold, shake, lick, pet, dim, orbit, hang, sit, wait, sing, dance, pretend, keep, cast
-    look, listen, point, wave, search, call, shout, write, aim
+    look, listen, point, wave, search, call, shout, write, aim, obey, respect, spare, scramble, grate, mash, smelt
+    bake, fry, roast, grill, boil, brew
 """
 
 
@@ -320,10 +347,18 @@ for _sense, _verbs in enumerate(SENSES):
 
 VERBS = SURE_SENSES.keys() | LOOSE_SENSES.keys()
 VERB_STEMS = frozenset(verb[0] for verb in VERBS)
+_SPELLED_VERBS = {stem(word): word for sure, loose in SENSES for word in (verb.split()[0] for verb in sure + loose)}
+# These leave the action to a noun: "take a nap", "give it a pull".
+LIGHT_VERBS = frozenset(map(stem, word_set("get give have need want like let take make do go come run perform cause")))
 # With a direct object these move it: "move the box" is not "move to the box".
 MOVING_VERBS = frozenset(map(_verb_key, listed("move, walk, run, drive, roll, park, race, rush, drop, swing, land")))
 
 
 def means(verb: tuple[str, ...], *others: str) -> bool:
     """Whether `verb`, as stems, is a sure synonym of one of `others`."""
-    return any(SURE_SENSES.get(verb, set()) & SURE_SENSES[_verb_key(other)] for other in others)
+    return any(SURE_SENSES.get(verb, set()) & SURE_SENSES.get(_verb_key(other), set()) for other in others)
+
+
+def may_mean(verb: tuple[str, ...], *others: str) -> bool:
+    """Whether `verb`, as stems, is a sure or a loose synonym of one of `others`."""
+    return means(verb, *others) or any(LOOSE_SENSES.get(verb, set()) & SURE_SENSES[_verb_key(o)] for o in others)

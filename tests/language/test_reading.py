@@ -107,6 +107,19 @@ class TestWithoutAModel:
             ("don't touch the lava, ring the bell, or open the door", [], [LAVA, BELL, DOOR]),
             ("stay away from the spikes on your way to the goal", [GOAL], [SPIKES]),
             ("The lava is off limits. Never press any buttons.", [], [LAVA, RED, BLUE]),
+            ("Robot, it would be great if you could ring the bell real quick. Thanks a lot!", [BELL], []),
+            ("Let's start by ringing the bell, then get the key", [BELL, KEY], []),
+            ("Two things: ring the bell and get the key", [[BELL, KEY]], []),
+            ("walk over to the bell and ring it twice", [[BELL] * 2], []),
+            ("find three coins and collect them", [[COIN] * 3], []),
+            ("open the door, then go through it", [DOOR], []),
+            ("ring the bell, then sound it", [BELL, BELL], []),
+            ("The door is ajar, so shut it behind you", [CLOSE], []),
+            ("The lava is hot, so don't swim in it", [], [LAVA]),
+            ("open the door by pressing the red button", [RED, DOOR], []),
+            ("On your way to the goal, collect a coin", [COIN, GOAL], []),
+            ("make your way towards the goal, then push the door closed", [GOAL, CLOSE], []),
+            ("press the red button, then do the same with the blue button", [RED, BLUE], []),
         ],
     )
     def test_constructions(self, text, stages, avoid):
@@ -152,6 +165,12 @@ class TestWithoutAModel:
             ("lock the door", "fits no event"),
             ("jump over the lava", "fits no event"),
             ("take the key to the door", "fits no event"),
+            ("the lava is hot. Reach the goal", "how things are"),
+            ("go to the bell and open the door", "'go to the bell'"),
+            ("go to the bell and never ring it", "'go to the bell'"),
+            ("kick the bell and ring it", "'kick the bell'"),
+            ("reach the goal with the bell still intact", "nearest events"),
+            ("eat the key", "Use the words of one of them, add an event for it, or leave it out"),
             ("?!", "empty"),
             ("get the key " * MAX_CHARACTERS, "limit"),
         ],
@@ -200,6 +219,10 @@ class TestWithoutAModel:
     )
     def test_a_description_may_use_the_words_of_the_grammar(self, text, description):
         assert read_plan(f"{text}, then ring the bell", [description, BELL]) == Plan([description, BELL])
+
+    def test_a_material_is_not_what_is_made_of_it(self):
+        tree, ore, _ = events = ["chopped down a tree", "mined iron ore", "crafted a wooden pickaxe"]
+        assert read_plan("get some wood, then dig up iron", events) == Plan([tree, ore])
 
     def test_a_paraphrase_names_the_clause_the_nearest_events_and_the_extra(self):
         with pytest.raises(
@@ -311,6 +334,44 @@ class TestWithTheModel:
     def test_other_verbs_and_things_are_refused(self, text):
         with pytest.raises(InputError, match="fits no event"):
             read_plan(text, EVENTS)
+
+    @pytest.mark.parametrize(
+        ("text", "description"),
+        [
+            ("get some milk from the cow", "milked the cow"),
+            ("dock at the space station", "docked with the station"),
+            ("slaughter a goblin", "killed a goblin"),
+            ("light a fire to keep warm", "lit a campfire"),
+        ],
+    )
+    def test_a_clause_is_matched_as_a_whole(self, text, description):
+        assert read_plan(text, [*EVENTS, description]) == Plan([description])
+
+    @pytest.mark.parametrize(
+        ("text", "description"),
+        [
+            ("close the door", "opened the door"),
+            ("quit stirring the soup", "stirred the soup"),
+            ("enchant a sword", "crafted a sword"),
+            ("retract the solar panels", "deployed the solar panels"),
+            ("kill the goblin king", "killed a goblin"),
+            ("crack an ostrich egg", "cracked an egg"),
+            ("get some milk from the goat", "milked the cow"),
+            ("dock at the north space station", "docked with the south station"),
+            ("jump off the rope", "jumped onto the rope"),
+            ("kill a goblin to kill the troll", "killed a goblin"),
+            ("you are to keep warm. Light a fire", "lit a campfire"),
+        ],
+    )
+    def test_a_clause_that_only_looks_alike_is_refused(self, text, description):
+        with pytest.raises(InputError, match="fits no event"):
+            read_plan(text, [description])
+
+    def test_the_model_does_not_choose_an_attribute(self):
+        events = ["killed the red goblin", "killed the blue goblin"]
+        assert read_plan("slaughter the blue goblin", events) == Plan(events[1:])
+        with pytest.raises(InputError, match="equally well"):
+            read_plan("slaughter the goblin", events)
 
     def test_no_development_sentence_is_read_wrongly(self):
         folder = Path(__file__).parents[2] / "benchmarks" / "instructions"
