@@ -7,7 +7,6 @@ episodes from other seeds. Several copies of this script can run side by side, a
 """
 
 import argparse
-import json
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
+from results import Results
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
@@ -28,7 +28,7 @@ from sb3_ext.envs.vector import EnvPoolVecEnv, Infos, Transition, make_pool
 from sb3_ext.experiment.evaluation import evaluate
 from sb3_ext.language.minigrid_events import MiniGridView
 
-RESULTS = Path(__file__).parent / "results" / "instruction_learning.jsonl"
+RESULTS = Results("instruction_learning")
 UNLOCK, BLOCKED, CORRIDOR, MAZE, LONG_CORRIDOR = LEVELS = [
     f"MiniGrid-{name}-v0"
     for name in ("UnlockPickup", "BlockedUnlockPickup", "KeyCorridorS3R3", "ObstructedMaze-2Dlh", "KeyCorridorS4R3")
@@ -39,7 +39,7 @@ CHECK_EVERY, EPISODES = 25_600, 200
 
 WRONG = "go to the door, then go to the key, then go to the door, then go to the key"  # possible, and beside the point
 HELD_OUT = ("red box", "green key", "blue ball")
-COUNT_BONUS = 0.005
+COUNT_BONUS = 0.003  # the best of five settings on UnlockPickup and KeyCorridorS3R3, with seed 100
 
 
 class Job(NamedTuple):
@@ -53,7 +53,7 @@ def jobs() -> Iterator[Job]:
         n_seeds = {LONG_CORRIDOR: 5, PUT_NEXT: 3, MONTEZUMA: 3}.get(env, 10)
         yield from (Job("instruction", env, seed) for seed in range(n_seeds))
     for seed in range(3):
-        yield from (Job("dqn", env, seed) for env in (UNLOCK, BLOCKED, CORRIDOR))
+        yield from (Job("dqn", env, seed) for env in (UNLOCK, BLOCKED))
         yield Job("unpaid", PUT_NEXT, seed)
         yield from (Job(arm, env, seed) for env in LEVELS for arm in ("none", "wrong", "unpaid", "count", "potential"))
         yield Job("none", MONTEZUMA, seed)
@@ -88,11 +88,10 @@ class ChosenMissions(EnvPoolVecEnv):
 class PlainView(VecEnvWrapper):
     """The same one-hot view with no plan. A step earns `bonus / sqrt(n)` for the n-th sight of its view."""
 
-    def __init__(self, venv: VecEnv, bonus: float, per_episode: bool) -> None:
+    def __init__(self, venv: VecEnv, bonus: float) -> None:
         self._view = MiniGridView(venv.observation_space, venv.num_envs, n_blocks=0, shows_prohibitions=False)
         super().__init__(venv, self._view.space)
-        self._bonus, self._per_episode, self._slots = bonus, per_episode, np.arange(venv.num_envs)
-        self._counts = [Counter[int]() for _ in self._slots] if per_episode else [Counter[int]()] * venv.num_envs
+        self._bonus, self._counts, self._slots = bonus, Counter[int](), np.arange(venv.num_envs)
 
     def reset(self) -> VecEnvObs:
         return self._view(self.venv.reset(), self._slots)
@@ -101,13 +100,11 @@ class PlainView(VecEnvWrapper):
         observations, rewards, dones, infos = self.venv.step_wait()
         ended = np.flatnonzero(dones).tolist()
         arrivals = self._view(before_resets(observations, ended, infos), self._slots)
-        for slot, counts in enumerate(self._counts if self._bonus else ()):
-            counts[view := hash(arrivals[slot].tobytes())] += 1
-            rewards[slot] += self._bonus / counts[view] ** 0.5
+        for slot, arrival in enumerate(arrivals if self._bonus else ()):
+            self._counts[view := hash(arrival.tobytes())] += 1
+            rewards[slot] += self._bonus / self._counts[view] ** 0.5
         for slot in ended:
             infos[slot]["terminal_observation"] = arrivals[slot].copy()
-            if self._per_episode:
-                self._counts[slot].clear()
         return self._view(observations, self._slots) if ended else arrivals, rewards, dones, infos
 
 
@@ -125,7 +122,7 @@ class UntilSolved(BaseCallback):
         return self.curve[-1] < self.enough
 
 
-def make_env(job: Job, config: Any, training: bool, count_bonus: float, per_episode: bool) -> VecEnv:
+def make_env(job: Job, config: Any, training: bool) -> VecEnv:
     n_envs = config.training.n_envs if training else 20
     if job.env == MONTEZUMA:
         venv = sb3_ext.make_vec_env(job.env, n_envs, env_kwargs=config.recipe.env_kwargs)
@@ -133,23 +130,23 @@ def make_env(job: Job, config: Any, training: bool, count_bonus: float, per_epis
         pool = make_pool(job.env, n_envs, {"num_threads": 1})
         venv = ChosenMissions(pool, held_out=not training) if job.env == PUT_NEXT else sb3_ext.as_vec_env(pool)
     if job.arm in ("none", "count"):
-        bonus = count_bonus * (job.arm == "count" and training)
-        return venv if job.env == MONTEZUMA else PlainView(venv, bonus, per_episode)
+        bonus = COUNT_BONUS * (job.arm == "count" and training)
+        return venv if job.env == MONTEZUMA else PlainView(venv, bonus)
     changes = {"wrong": {"instruction": WRONG}, "unpaid": {"coef": 0}, "potential": {"payment": "potential"}}
     settings = config.hyperparams["language"] | changes.get(job.arm, {})
     return sb3_ext.InstructionReward(venv, gamma=config.recipe.gamma, enabled=training, **settings)
 
 
-def run(job: Job, count_bonus: float = COUNT_BONUS, per_episode: bool = True) -> dict[str, Any]:
+def run(job: Job) -> dict[str, Any]:
     config, started = sb3_ext.load_config("dqn" if job.arm == "dqn" else "ppo", job.env), time.process_time()
-    venv, fresh = (make_env(job, config, training, count_bonus, per_episode) for training in (True, False))
+    venv, fresh = (make_env(job, config, training) for training in (True, False))
     model = config.algorithm("MlpPolicy", venv, seed=job.seed, device="cpu", engine="fused", **config.options)
     watcher = UntilSolved(0.65 if job.env == MONTEZUMA else 0.97)
     model.learn(BUDGETS[job.env] // venv.num_envs * venv.num_envs, watcher)
     seconds = time.process_time() - started
     returns = evaluate(model, fresh, episodes=EPISODES, deterministic=False, seed=10**6 + 1000 * job.seed).returns
     venv.close(), fresh.close()
-    return job._asdict() | {
+    return {
         "success": sum(total > 0 for total in returns) / EPISODES,
         "steps": model.num_timesteps,
         "cpu_seconds": round(seconds),
@@ -157,15 +154,9 @@ def run(job: Job, count_bonus: float = COUNT_BONUS, per_episode: bool = True) ->
     }
 
 
-def finished() -> dict[Job, dict[str, Any]]:
-    rows = map(json.loads, RESULTS.read_text().splitlines() if RESULTS.exists() else ())
-    return {Job(row["arm"], row["env"], row["seed"]): row for row in rows}
-
-
 def print_table() -> None:
-    rows = finished()
     for env, arm in dict.fromkeys((job.env, job.arm) for job in sorted(jobs(), key=lambda job: job.env)):
-        if own := [row for job, row in sorted(rows.items()) if (job.env, job.arm) == (env, arm)]:
+        if own := sorted(RESULTS.rows(env=env, arm=arm), key=lambda row: row["seed"]):
             successes = ", ".join(f"{100 * row['success']:g}" for row in own)
             print(f"{env:32} {arm:12} {successes} | thousands of steps: {[row['steps'] // 1000 for row in own]}")
 
@@ -185,10 +176,7 @@ def main() -> None:
             continue
         try:
             with FileLock(Path(gettempdir(), "-".join(map(str, job)).replace("/", "-") + ".lock"), timeout=0):
-                if job not in finished():
-                    row = json.dumps(run(job))
-                    with RESULTS.open("a") as file:
-                        print(row, file=file)
+                RESULTS.measure(lambda **key: run(Job(**key)), **job._asdict())
         except Timeout:  # another copy has it
             continue
     print_table()

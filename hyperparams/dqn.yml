@@ -119,6 +119,32 @@ sb3_ext/DeepSea-v0:
   target_update: {type: hard, every: 4}
   policy_kwargs: {net_arch: [20]}
 
+# Ours: levels whose reward random play hardly ever finds, each with a sentence. They need the extra `envpool`.
+MiniGrid-UnlockPickup-v0: &instructed
+  n_timesteps: 4e5
+  env_backend: envpool
+  n_envs: 16
+  buffer_size: 1e5
+  learning_starts: 5000
+  batch_size: 128
+  train_freq: 1
+  learning_rate: 5e-4
+  double: true
+  n_steps: 3
+  target_update_interval: 5000
+  exploration: {type: epsilon, decay_steps: 100000}
+  language: &minigrid
+    events: minigrid
+    payment: once
+    instruction: pick up the key, unlock the door, drop the key, then pick up the box
+
+MiniGrid-BlockedUnlockPickup-v0:
+  <<: *instructed
+  n_timesteps: 1e6
+  language:
+    <<: *minigrid
+    instruction: pick up the ball, drop it, pick up the key, unlock the door, drop the key, then pick up the box
+
 # The protocol of Mnih et al. (2015), with Adam as in Hessel et al. (2018). Not scored.
 atari:
   policy: CnnPolicy

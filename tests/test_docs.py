@@ -26,7 +26,7 @@ EARLIER_COMMANDS = {
     "loading.md": "sb3-ext train --algo dqn --env CartPole-v1 --eval-freq 32\n"
     "sb3-ext train --algo ppo --env CartPole-v1",
     "resume.md": "sb3-ext train --algo dqn --env CartPole-v1",
-    "language.md": "sb3-ext language train clips.jsonl --out models/learn --steps 2",
+    "learned-rewards.md": "sb3-ext language train clips.jsonl --out models/learn --steps 2",
 }
 
 

@@ -1,10 +1,8 @@
 BabyAI-PutNextLocal-v0:
   env_wrapper:
-    # One room, whose mission is "put the yellow box next to the green key".
-    - minigrid.wrappers.ReseedWrapper: {seeds: [200]}
     - sb3_ext.language.minigrid.OneHotView
+    - sb3_ext.language.instruction_observation.InstructionObservation  # each episode has another room and mission
   language: {model: models/put-next, instruction_from: mission, coef: 0.5}
-  policy: MlpPolicy
   n_timesteps: 4e4
   n_envs: 8
   n_steps: 128

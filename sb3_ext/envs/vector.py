@@ -106,7 +106,8 @@ def make_vec_env(
 
 def in_sync_vector_env(factories: Sequence[Callable[[], gymnasium.Env]], **kwargs: Any) -> VecEnv:
     """Takes the place of `DummyVecEnv`."""
-    return GymnasiumVecEnv(SyncVectorEnv(factories, **{"autoreset_mode": AutoresetMode.SAME_STEP} | kwargs))
+    kwargs.setdefault("autoreset_mode", AutoresetMode.SAME_STEP)
+    return GymnasiumVecEnv(SyncVectorEnv(factories, **kwargs))
 
 
 def envpool_ids() -> list[str]:
@@ -117,8 +118,9 @@ def envpool_ids() -> list[str]:
     return envpool.list_all_envs()
 
 
-def make_pool(env_id: object, n_envs: int, env_kwargs: dict[str, Any]) -> VectorEnv:
-    if env_id not in (known := envpool_ids()):
+def make_pool(env_id: object, n_envs: int, env_kwargs: dict[str, Any]) -> Any:
+    known = envpool_ids()
+    if not isinstance(env_id, str) or env_id not in known:
         raise InputError(f"EnvPool has no env {env_id!r}.{did_you_mean(str(env_id), known)}")
     import envpool
 

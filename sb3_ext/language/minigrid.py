@@ -42,8 +42,8 @@ def one_hot(image: np.ndarray) -> np.ndarray:
 
 def grid_codes(observations: Any) -> np.ndarray:
     """A batch of views as MiniGrid codes them, [envs, width, height, 3], from its own form or from `OneHotView`'s."""
-    views = observations.get("image") if isinstance(observations, dict) else observations
-    shape = getattr(views, "shape", ())
+    views = np.asarray(observations.get("image") if isinstance(observations, dict) else observations)
+    shape = views.shape
     if len(shape) == 4 and shape[3] == 3 and shape[1] == shape[2] <= MAX_VIEW_SIZE and shape[1] % 2:
         return views.astype(np.uint8, copy=False)
     size = round((shape[1] / CHANNELS) ** 0.5) if len(shape) == 2 else 0

@@ -25,6 +25,6 @@ def _load(name: str) -> Any:
             raise InputError("a pretrained sentence model needs: pip install 'sb3-ext[language]'") from error
         try:
             return SentenceTransformer(name, device="cpu", trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
+        except Exception as error:  # the hub's client has errors of its own for timeouts and proxies
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
             raise InputError(f"cannot load the sentence model {name!r}: {reason}") from error

@@ -82,5 +82,5 @@ class BlockView:
 def _flattened(space: spaces.Space, batch: np.ndarray) -> np.ndarray:
     """[envs, features], with discrete values one-hot."""
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return np.stack([spaces.flatten(space, observation) for observation in batch])
+        return np.array([spaces.flatten(space, observation) for observation in batch])
     return batch.reshape(len(batch), -1)
