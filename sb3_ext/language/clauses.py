@@ -1,237 +1,84 @@
 """An instruction cut into clauses at the words that link them, with its prohibitions marked."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from itertools import pairwise, product
+from functools import partial
+from itertools import pairwise, takewhile
 
 from sb3_ext.errors import InputError
+from sb3_ext.language.links import (
+    JOINERS,
+    NEGATIONS,
+    NO_ALTERNATIVES,
+    PHRASES,
+    PREFIXES,
+    SEQUENCERS,
+    SUBORDINATORS,
+    Link,
+)
 from sb3_ext.language.matching import EventIndex
-from sb3_ext.language.phrases import tokens
+from sb3_ext.language.phrases import tokens, verb_first
 from sb3_ext.language.vocabulary import (
+    ADJECTIVES,
     DETERMINERS,
     NUMBERS,
     PRONOUNS,
     RELATIONS,
+    as_command,
     base_form,
     is_attribute,
     is_gerund,
     is_past,
     is_plural,
-    listed,
     means,
+    singular,
     stem,
     word_set,
 )
 
-
-class Link(Enum):
-    """What joins a clause to its neighbours."""
-
-    STOP = auto()
-    COMMA = auto()
-    AND = auto()
-    ALSO = auto()
-    OR = auto()
-    BUT = auto()
-    THEN = auto()
-    FIRST = auto()
-    LAST = auto()
-    EARLIER = auto()
-    AFTER = auto()
-    BEFORE = auto()
-    UNTIL = auto()
-    WHILE = auto()
-    EN_ROUTE = auto()
-    PURPOSE = auto()
-    NOT = auto()
-    WITHOUT = auto()
-    AVOID = auto()
-    FORBIDDEN = auto()
-    ANY_ORDER = auto()
-    IN_ORDER = auto()
-    MUST = auto()
-    FILLER = auto()
-
-
-NEGATIONS = (Link.NOT, Link.WITHOUT, Link.AVOID)
-SUBORDINATORS = (Link.AFTER, Link.BEFORE, Link.UNTIL)
-SEQUENCERS = (Link.THEN, Link.FIRST, Link.LAST, Link.EARLIER)
-
-# In a phrase, a/b is either word, and a trailing slash makes the word optional.
-_LINKS = {
-    Link.STOP: ". , ; , ! , ?",
-    Link.AND: "and, &, +, plus, as well as, along with, together with",
-    Link.ALSO: "also, additionally, in addition",
-    Link.OR: "or, nor, /",
-    Link.BUT: "but, yet, however, though",
-    Link.THEN: """
-        only/ then/afterwards/afterward, next, next up, later on/, subsequently, thereafter, followed by, from there
-        only/right/ after/following that/this/which, second/third/fourth/fifth/secondly/thirdly/fourthly, eventually
-        once/when/after that/this/it is/ done/finished/complete/over, once/when done/finished/there/inside, whereupon
-        once/when/after you are done/finished/there/through/inside, once/when/after you have done that/so/this/it
-        with/ that done, having done that/so/this, after doing that/so/this, at which point, follow that/it up/ with/by
-        once/when/after you have/get/do it/them/that/both/there, once/when/after you have got it/them/that/both
-        your/the second/third/fourth/next task/job/step/goal/ is to/, comes/come second/next
-        as a next/second/third step, right/straight/ after this/that is done
-        your next/second/third task/job/step/goal
-    """,
-    Link.FIRST: """
-        comes/come/ first, firstly, first of all, first off/up, first things first, first thing
-        start/begin off/out/ by/with
-        initially, to start/begin with/, before anything/everything else/, before doing anything else/
-        before you do anything else/, your/the first task/job/step/goal is to/, the first thing to do is to/
-    """,
-    Link.LAST: """
-        comes/come/ last, finally, lastly, last of all, at last, at/in the very/ end, finish/end/conclude off/up/ by
-        finish/end off/up/ with, to finish off/up/, wrap things/it/ up by, last but not least
-        your/the last/final task/job/step/goal is to/, the last thing to do is to/
-    """,
-    Link.EARLIER: """
-        before that/this/which/then, beforehand, prior to that/this, before doing that/so/this/it
-        before you do that/so/this/it/
-    """,
-    Link.AFTER: """
-        only/right/just/immediately/comes/ after/once/when, as soon as, having, upon, following, not before/until
-        wait until/till
-    """,
-    Link.BEFORE: "right/just/comes/ before, prior to, ahead of",
-    Link.UNTIL: "until/till",
-    Link.WHILE: """
-        while/whilst, as you, all the while, meanwhile, in the meantime, at the same time, simultaneously, as you go
-        along the way, on the/your way there/, en route, in the process, while doing so/it/that, while you are at it
-        while/as you do so/it/that
-    """,
-    Link.PURPOSE: "in order to, so as to, so that/ you/we/i can/may/could, so that/",
-    Link.NOT: """
-        do/does/must/should/may/shall/ not ever/to/, never ever/to/, are/ not allowed/permitted/supposed to, neither, no
-        refrain from, under no circumstances, at no point/time, on no account, it is forbidden to, are forbidden to/from
-        keep/stop yourself/ from, resist the urge/temptation to, resist, instead of, rather than, so as not to
-        so that/ you do/must not, must/should never
-    """,
-    Link.WITHOUT: "all/ without ever/",
-    Link.AVOID: """
-        avoid/avoiding/avoids/dodge/dodging/evade/evading/shun/sidestep, beware of/, watch/look/watching/looking out for
-        keep/keeping/stay/staying/steer/steering well/far/ away/clear from/of, keep/keeping/stay/staying off of/
-        keep/keeping/stay/staying out/outside of, stay/staying outside, be/being/ careful/wary around/near
-        keep/keeping your distance from, be/being/ careful/wary/mindful of, keep/keeping your hands off, hands off
-        go nowhere near
-    """,
-    Link.FORBIDDEN: """
-        is/are strictly/ forbidden/prohibited/banned, is/are strictly/ off limits, is/are not allowed/permitted
-        is/are out of bounds, must/should be avoided, is/are to be avoided, is/are not to be touched, is/are a no go/no
-    """,
-    Link.ANY_ORDER: """
-        in/ any/either/whichever/whatever order, in any/whichever/whatever order you like/want/prefer/wish/choose/please
-        in no particular order, the/ order does not matter, the/ order is irrelevant/unimportant/free, either way round
-        the/ order is up to you, any/either order is fine, the/ order is not important
-        it does not matter which is/comes/ first, i do not care/mind in/ which/what order
-    """,
-    Link.IN_ORDER: "in that/this/the exact/following/ order, in order/sequence/turn, one after the/ other/another",
-    Link.MUST: """
-        must/should/shall, need/needs/have/has/ought to, have/has got to, is/are going to, see to it that
-        so that/ it is, make/making/be/being sure/certain to/that/, ensure/ensuring that/, be/being/ careful to/that/
-        take/taking care to/that/, it is very/ important/essential/vital/crucial that/to/
-    """,
-    Link.FILLER: """
-        please/pls/plz/kindly/just/simply/now/too/ok/okay/alright/hey/hi/hello/thanks/always/ever/already/somehow/so
-
-                carefully/quickly/slowly/quietly/safely/gently/immediately/directly/accidentally/properly/straight/exactly/finely
-        thoroughly/firmly/completely/fully/swiftly/promptly/cautiously/successfully/definitely/absolutely/really/neatly
-        thank you, for me, all right, right away/now, at once, at least, at all costs/cost/times/
-        at any point/time/cost, as fast/quickly/soon as possible, as fast/quickly/soon as you can, if you would/please
-        whatever you do, asap, can/could/would/will you/u, would you mind, i/we would/ want/need/like/love you to
-        let us, let me see you, go/come ahead/ and, whatever happens, try/trying and/to/, attempt to, do your best to/
-        do not forget/fail to, never forget to, remember/remembering to/that/, manage/managed to, want to
-        all you need/have to do is, it is time to, time to
-        your/the only/main/ job/task/goal/mission/objective/aim/plan is to, throughout, the whole time, as well
-        in total, a total of, you can, do the following, do/follow these steps/things/
-        complete these/the following/ steps/tasks, here is the/your plan/task, here is what to do, good luck
-        under any circumstances, no matter what, by any means, one by one, one at a time, that/which is/are, in a row
-        by accident/mistake, off you, be a dear and, thanks/thank you/ a lot, thanks/thank you/ so/very much
-        many thanks, thanks/thank you/ in advance, cheers, yo, listen up, good morning, today, tonight, for now, for us
-        real/very quick/fast, fast, hurry up, be quick/quiet/gentle about/ it/, keep/stay quiet/calm/focused
-        take your time, with care, very, if you could/can/will, if you do/would not mind, if you can manage it
-        be so kind/good as to, do me a favor/favour and/
-        it/that would be great/nice/good/helpful/lovely if you could/would/
-        i/we would/ love/like/appreciate it if you could/would/
-        when/once you get/have a/the chance/moment/minute/second, when/once you are ready, when you can, feel free to
-        at your earliest/ convenience, without delay/hesitation/fail/rushing, straight away, in one piece, on your own
-        i/we am/are asking you to, you had/ better, what i/we want/need you to do is, the idea/point/trick is to
-        how about, why do not you, basically, actually, obviously, honestly, of course, by the way, briefly, lightly
-        softly, rapidly, smoothly, steadily, silently, stealthily, bravely, boldly, nicely, roughly, evenly, securely
-        tightly, correctly, efficiently, urgently, instantly, speedily, hastily, calmly, patiently, politely, vigorously
-        generously, thinly, importantly, most importantly, above all, all the way, for good measure, once and for all
-        that/which you are holding/carrying, in your inventory
-    """,
-}
-_NO_ALTERNATIVES = "a plan has no alternatives. Choose one, or describe one event that covers them all"
-_UNSUPPORTED = {
-    "a plan has no conditions. Give the steps of one case": """
-        if, unless, otherwise, else, in case, whenever, provided, as long as, depending, whether, every/each time
-    """,
-    _NO_ALTERNATIVES: "either, optionally, maybe, perhaps, instead, alternatively",
-    "a plan has no optional steps. Ask for it or leave it out": """
-        no need, need not, do/does not have/need to, not necessary/required
-    """,
-    "a plan needs a number of times. Give one": """
-        everything, several, many, few, lots of, a lot of, plenty of, repeat, repeatedly, forever, at most, hundred
-        more/less/fewer than, remaining, rest of, half a/an/the/of, enough
-    """,
-    "a plan has no clock. Leave the time out": "seconds/minutes/timesteps",
-    "a plan has no exceptions. Name what to do and what never to do": """
-        except, apart from, other than, only, nothing, none, skip, ignore, forget
-    """,
-    "events do not say where a thing lies from the agent. Name it as they do": """
-        on/to your left/right, infront/behind you
-    """,
-}
-
-
-def _spellings(table: str) -> Iterator[tuple[str, ...]]:
-    for phrase in listed(table):
-        for words in product(*(word.split("/") if len(word) > 1 else [word] for word in phrase.split())):
-            yield tuple(word for word in words if word)
-
-
-_PHRASES: dict[tuple[str, ...], Link | str] = {(mark,): Link.COMMA for mark in ",:()"}
-for _reason, _table in _UNSUPPORTED.items():
-    _PHRASES |= dict.fromkeys(_spellings(_table), _reason)
-for _link, _table in _LINKS.items():
-    _PHRASES |= dict.fromkeys(_spellings(_table), _link)
-_PREFIXES = {phrase[:n] for phrase in _PHRASES for n in range(1, len(phrase) + 1)}
-
-_HEADING = re.compile(
-    r"^ *(your |the )?(to[ -]?do( list)?|checklist|step|task|instruction|plan|mission|quest|goal|objective|rule)s? *:"
-    r"|^ *(two|three|four|five) (things|jobs|tasks|steps)( to do)? *:",
-    re.MULTILINE,
-)
+_HEADINGS = word_set("""
+    task job chore errand step thing item plan list checklist todo agenda routine schedule procedure recipe instruction
+    order direction mission quest goal objective aim priority idea point trick rule note reminder assignment here
+""")
+# A heading with one of these changes the meaning of what follows it.
+_CAVEATS = word_set("""
+    optional bonus extra possible alternative choose forbidden banned prohibited illegal bad wrong dangerous reverse
+    reversed backwards twice times completed finished done old yesterday hazard danger mistake
+""")
+_RANKS = {"first": Link.FIRST, "last": Link.LAST, "final": Link.LAST}
+_RANKS |= dict.fromkeys(("second", "third", "fourth", "fifth", "next"), Link.THEN)
 _BULLET = re.compile(r"^[ \t]*(?:[-*+\u2022\u2013\u25e6\u25aa]+|\(?[a-h]\)|[a-h]\.(?= ))(?: ?\[ ?\])?", re.MULTILINE)
 _ITEM_NUMBER = re.compile(r"(?<![^\s,;:])(?:step (\d{1,2})\b[.:),]?|\(?(\d{1,2})(?:\)|[.:](?!\d)))")
 _IDIOMS = [
     (re.compile(pattern), restated, link)
     for pattern, restated, link in [
-        ("us(?:e|ing) (.+?) to (.+)", r"\2 with \1", None),
-        ("(.*)both ((?:an?|the) .+)", r"\1\2", None),
-        ("leav(?:e|ing) (.+) (?:alone|untouched|be|in peace)", r"\1", Link.AVOID),
-        ("mind(?:ing)? ((?:the|any) .+)", r"\1", Link.AVOID),
-        ("giv(?:e|ing) (.+) a wide berth", r"\1", Link.AVOID),
-        ("(?:let|letting|keep|keeping|leave|leaving) (.+) (?:a?sleep|sleeping)", r"wake \1", Link.NOT),
+        ("use (.+?) to (.+)", r"\2 with \1", None),
+        ("(.*)both ((?:an?|the|be) .+)", r"\1\2", None),
+        ("keep it (?:off|out of|away from) (.+)", r"\1", Link.AVOID),
+        ("leave (.+) (?:alone|untouched|be|in peace)", r"\1", Link.AVOID),
+        ("mind ((?:the|any) .+)", r"\1", Link.AVOID),
+        ("give (.+) a wide berth", r"\1", Link.AVOID),
+        ("(?:let|keep|leave) (.+) (?:a?sleep|sleeping)", r"wake \1", Link.NOT),
+        ("(the .+) (?:stay|remain)s? a?sleep", r"wake \1", Link.NOT),
         ("(?:stop|prevent|keep) (the .+) from (\\w+ing)", r"\2 \1", Link.NOT),
-        ("(?:stay|keep|remain)(?:ing)? alive|surviv(?:e|ing)|keep(?:ing)? (?:all )?your lives", "die", Link.NOT),
-        ("(?:stay|keep|remain)(?:ing)? (?:unharmed|unhurt|uninjured|unscathed)", "take damage", Link.NOT),
-        ("(?:(?:stay|keep)(?:ing)? (?:under|below|within|to)|obey(?:ing)?) (the .*limit)", r"exceed \1", Link.NOT),
+        ("(?:keep|leave) (?:every |each |all )?(.+) un(damaged|harmed|hurt|broken|opened)", r"\2 \1", Link.NOT),
+        ("(?:stay|keep|remain) alive|survive|keep (?:all )?your lives", "die", Link.NOT),
+        ("(?:stay|keep|remain) (?:unharmed|unhurt|uninjured|unscathed)", "take damage", Link.NOT),
+        ("(?:(?:stay|keep) (?:under|below|within|to)|obey) (the .*limit)", r"exceed \1", Link.NOT),
+        ("(?:stay|remain) (?:on|within|inside) (the .+)", r"leave \1", Link.NOT),
         ("do (?:the same|likewise)(?: thing)? (?:with|for|to) (.+)", r"\1", None),
-        ("(.+) you are (?:holding|carrying)", r"\1", None),
+        ("(.+) (?:you are (?:holding|carrying)|allowed|permitted)", r"\1", None),
+        ("(.+) (?:is|are) what (?:you|i|we) (?:want|need)", r"get \1", None),
+        ("there (?:is|are) (.+) (?:that|which) needs? (\\w+ing)", r"\2 \1", None),
+        ("(the .+) (?:goes|belongs) ((?:beside|in|into|on|onto) the .+)", r"put \1 \2", None),
         ("(.+) where (.+) (?:is|are)", r"\1 \2", None),
-        ("(?:spare|sparing) (.+)", r"\1", Link.AVOID),
+        ("spare (.+)", r"\1", Link.AVOID),
         ("do (?:the|some) (\\w{3,})ing", r"\1ing", None),
     ]
 ]
 _SUBJECT_WORDS = word_set("""
     you i we the are will to do agent robot player bot buddy friend mate pal dude hero adventurer chef captain commander
-    driver pilot farmer explorer
+    driver pilot farmer explorer astronaut
 """)
 _SUBJECT_STARTS = DETERMINERS | word_set("it they you we i nothing")
 _LOOSE_ENDS = word_set("the an to and or , not never you before after")
@@ -282,6 +129,8 @@ def split_clauses(text: str, events: EventIndex) -> list[Clause]:
     clauses = [part for clause in _join_instruments(clauses) for part in _means_then_end(clause, events)]
     for clause in clauses:
         _simplify(clause, events)
+    _spell_out_appositives(clauses, events)
+    _share_predicates(clauses, events)
     for clause in clauses[1:]:
         clause.is_reason = clause.has(Link.PURPOSE) and {Link.PURPOSE, Link.COMMA, Link.NOT}.issuperset(clause.links)
     _check_statements(clauses, events)
@@ -324,7 +173,7 @@ def starts_with_verb(words: list[str], events: EventIndex) -> bool:
     if len(words) < 2 or not events.is_verb(words[0]) or is_past(words[0]) or is_gerund(words[0]):
         return False
     takes_object = words[1] in DETERMINERS | PRONOUNS
-    return takes_object or (not events.is_noun(words[0]) and words[1][0].isalnum() and (words[1],) not in _PHRASES)
+    return takes_object or (not events.is_noun(words[0]) and words[1][0].isalnum() and (words[1],) not in PHRASES)
 
 
 # Text into clauses
@@ -332,7 +181,7 @@ def starts_with_verb(words: list[str], events: EventIndex) -> bool:
 
 def _without_list_marks(text: str) -> str:
     """Turns each item of a list into a sentence."""
-    text = _HEADING.sub("", _BULLET.sub(" ; ", "\n".join(text.casefold().lstrip("\ufeff").splitlines())))
+    text = _BULLET.sub(" ; ", "\n".join(text.casefold().lstrip("\ufeff").splitlines()))
     pieces, end, expected = [], 0, 1
     for mark in _ITEM_NUMBER.finditer(text):
         number, before = int(mark[1] or mark[2]), text[: mark.start()].rstrip(" \t")
@@ -363,12 +212,18 @@ def _split(words: list[str], events: EventIndex) -> list[Clause]:
     while i < len(words):
         clause = clauses[-1]
         stop, link = _link_at(words, i, clause, events)
-        if isinstance(link, str):
+        if link in (None, Link.MUST, Link.COMMA) and _ends_heading(words, i, stop, clause.words, events):
+            clause.links += [_RANKS[word] for word in clause.words if word in _RANKS]
+            clause.maybe_forbidden = {"last", "thing"} <= set(clause.words)  # "the last thing to do is to die"
+            clause.words.clear()
+        elif isinstance(link, str):
             raise refusal(_around(words, i), f"{' '.join(words[i:stop])!r} does not fit, as {link}")
-        if link is None:
+        elif words[i] == ":" and _is_summary(clause, words[stop : stop + 2], events):
+            raise refusal(clause.text, "it is unclear whether this comes before the steps after the colon, or last")
+        elif link is None:
             clause.words += words[i:stop]
         elif link is Link.FORBIDDEN and clause.words:
-            _forbid_subjects(clauses, events)
+            _subjects(clauses, events).links.append(Link.AVOID)
         elif link is not Link.FILLER:
             is_known = events.is_noun(clause.text) or events.is_verb(clause.text)
             is_name = words[i] in ("should", "must", "needs", "has") and len(clause.words) == 1 and not is_known
@@ -376,7 +231,10 @@ def _split(words: list[str], events: EventIndex) -> list[Clause]:
                 clause.words.clear()
             if clause.words and not _stays_in_clause(link, words, i, stop, clause):
                 clauses.append(Clause())
-            clauses[-1].links.append(Link.NOT if link is Link.FORBIDDEN else link)
+            owner = clauses[-1]
+            if link is Link.FIRST and owner.words and owner.links == [Link.AND]:  # "get the key and the coin first"
+                owner = next((c for c in reversed(clauses) if c.words and has_verb(c.words, events)), owner)
+            owner.links.append(Link.NOT if link is Link.FORBIDDEN else link)
             if link is Link.WHILE and words[stop - 1] in ("way", "route") and words[stop : stop + 1] == ["to"]:
                 clauses[-1].words.append("go")
                 clauses[-1].links.append(Link.EN_ROUTE)
@@ -384,6 +242,30 @@ def _split(words: list[str], events: EventIndex) -> list[Clause]:
     if _SUBJECT_WORDS.issuperset(clauses[-1].words):
         clauses[-1].words.clear()
     return [*clauses, Clause()] if clauses[-1].words else clauses
+
+
+def _is_heading(words: list[str], events: EventIndex) -> bool:
+    """Whether `words` only announce what follows, as "morning chores" and "your next job" do."""
+    others = [word for word in words if singular(word) not in _HEADINGS and word not in _RANKS]
+    asks = any(events.is_noun(w) or (events.is_verb(w) and w not in ("do", "need", "want")) for w in others)
+    # Not "cancel the order", "one of these tasks" or "the last thing you want".
+    warns = re.search(r"^\w+ the |\b(one|two|any|some) of |last.* (want|need)", " ".join(words))
+    return len(others) < len(words) and not (asks or warns or _CAVEATS.intersection(words) or events.exactly(words))
+
+
+def _ends_heading(words: list[str], start: int, stop: int, said: list[str], events: EventIndex) -> bool:
+    """Whether a colon, an "is to" or an "is" before a verb follows a heading."""
+    phrase, following = words[start:stop], words[stop : stop + 2]
+    before_verb = phrase == ["is"] and starts_with_verb(following, events)
+    closes = ":" in phrase or before_verb or (phrase == ["is", "to"] and following[:1] != ["be"])
+    return closes and _is_heading(said, events)
+
+
+def _is_summary(clause: Clause, following: list[str], events: EventIndex) -> bool:
+    """Whether a colon stands between two commands, as in "reach the goal: get the key"."""
+    is_goal = bool(clause.words) and has_verb(clause.words, events) and not clause.has(*NEGATIONS, *SUBORDINATORS)
+    is_goal = is_goal and _STATES.isdisjoint(clause.words) and any(map(events.is_noun, clause.words))
+    return is_goal and starts_with_verb(following, events) and PRONOUNS.isdisjoint(following)
 
 
 def _around(words: list[str], i: int) -> str:
@@ -402,19 +284,20 @@ def _stays_in_clause(link: Link, words: list[str], start: int, stop: int, clause
         return len(clause.words) == 1 or clause.words[-1] in RELATIONS
     if link is Link.NOT:
         has_subject = clause.words[0] in DETERMINERS | PRONOUNS or words[stop : stop + 1] == ["be"]
-        return has_subject and words[start] in ("do", "does", "must", "should")
+        return has_subject and words[start] in ("do", "does", "must", "should", "is", "are")
     if link in (*SEQUENCERS, Link.WHILE):
-        return _is_boundary(words, stop) and words[start] not in ("then", "only", "while", "once", "when")
+        may_open = words[start] in ("once", "when") and words[stop : stop + 1] not in ([], ["."], ["!"])
+        return _is_boundary(words, stop) and not may_open and words[start] not in ("then", "only", "while")
     return link in (Link.MUST, Link.ALSO)
 
 
 def _link_at(words: list[str], i: int, clause: Clause, events: EventIndex) -> tuple[int, Link | str | None]:
     """Where the longest link or unsupported phrase at `i` stops, and its meaning. An ordinary word has none."""
     longest = i
-    while longest < len(words) and tuple(words[i : longest + 1]) in _PREFIXES:
+    while longest < len(words) and tuple(words[i : longest + 1]) in PREFIXES:
         longest += 1
     for stop in range(longest, i, -1):
-        link = _PHRASES.get(tuple(words[i:stop]))
+        link = PHRASES.get(tuple(words[i:stop]))
         if (
             words[i:stop] == ["only"]
             and not clause.words
@@ -434,7 +317,8 @@ def _link_at(words: list[str], i: int, clause: Clause, events: EventIndex) -> tu
     is_lone_verb = is_lone_verb and len(clause.words) > 2
     if words[i] == "to" and (is_lone_verb or starts_with_verb(verb, events)) and not events.quotes(words, i, i + 1):
         uses = any(stem(word) == "use" for word in clause.words) and not events.exactly(clause.words)
-        if not uses and clause.words[-1:] not in (["go"], ["proceed"], ["on"], ["get"]):
+        goes_on = clause.words[-1:] in (["go"], ["proceed"], ["on"], ["get"])
+        if not (uses or goes_on or (verb[0] == "do" and _is_heading(clause.words, events))):
             return i + 1, Link.PURPOSE
     return i + 1, None
 
@@ -451,12 +335,14 @@ def _acts_as_link(link: Link | str, words: list[str], i: int, stop: int, said: l
         return not said or not (ends or following in ("more", "again", "without", "while"))
     if phrase in ("upon", "following", "having"):
         return not said or is_gerund(following) or is_past(following)
-    if phrase in ("at the end", "in the end"):
+    if phrase in ("at the end", "in the end", "take care", "taking care"):
         return following != "of"
     if phrase == "yet":  # "not yet" limits a prohibition
         return not ends
     if phrase in ("so", "so that"):  # "so the soup does not burn", but not "so get the key"
         return link is Link.PURPOSE or not said
+    if phrase in ("is to", "are to"):  # "the key is to the left"
+        return following not in DETERMINERS
     if phrase == "straight":
         return following in RELATIONS
     if phrase == "behind you":
@@ -464,16 +350,59 @@ def _acts_as_link(link: Link | str, words: list[str], i: int, stop: int, said: l
     if link in (Link.THEN, Link.EARLIER, Link.WHILE) and words[i] in ("once", "when", "after", "before", "as", "while"):
         # "Once you are done" is a link, but "once you are done mining" and "as you go to the door" begin clauses.
         is_main_verb = events.is_verb(following) and not (is_gerund(following) or is_past(following))
-        return phrase in ("while", "as you") or ends or following == "you" or is_main_verb or (following,) in _PHRASES
+        starts_anew = is_main_verb or following == "you" or (following,) in PHRASES
+        starts_anew |= words[stop - 1] in ("that", "this") and not DETERMINERS.isdisjoint(words[stop : stop + 2])
+        return phrase in ("while", "as you") or ends or starts_anew
     return True
 
 
-def _forbid_subjects(clauses: list[Clause], events: EventIndex) -> None:
-    """Reads "the lava and the spikes are forbidden" as "avoid the lava and the spikes"."""
+def _subjects(clauses: list[Clause], events: EventIndex) -> Clause:
+    """The first of the bare things that are joined to the last clause, as in "the lava and the spikes are ..."."""
     i = len(clauses) - 1
-    while i and set(clauses[i].links) <= {Link.AND, Link.COMMA} and not has_verb(clauses[i - 1].words, events):
+    while i and {*JOINERS, Link.MUST, Link.NOT}.issuperset(clauses[i].links) and _is_bare(clauses[i - 1], events):
         i -= 1
-    clauses[i].links.append(Link.AVOID)
+    return clauses[i]
+
+
+def _is_bare(clause: Clause, events: EventIndex) -> bool:
+    """Whether a clause names a thing and not what to do with it: "the key", "I want the key"."""
+    is_wish = clause.words[0] in ("want", "need") and verb_first(clause.words)[0] == clause.words
+    return is_wish or not has_verb(clause.words, events)
+
+
+def _share_predicates(clauses: list[Clause], events: EventIndex) -> None:
+    """Reads "the red door and the box must be opened" as "open the red door and the box"."""
+    for i, clause in enumerate(clauses):
+        first, (verb, *rest) = _subjects(clauses[: i + 1], events), verb_first(clause.words)[0]
+        has_subject = clause.words[0] == rest[0] if rest else False
+        opens = first is clauses[0] or not JOINERS.issuperset(first.links or JOINERS)
+        if first is not clause and opens and has_subject and is_past(verb) and clause.words[-1] == verb:
+            first.words = [base_form(verb), *first.words[first.words[0] in ("want", "need") :]]
+            first.links += [link for link in clause.links if link not in JOINERS]
+            clause.words, clause.links = rest, [link for link in clause.links if link in JOINERS]
+
+
+def _spell_out_appositives(clauses: list[Clause], events: EventIndex) -> None:
+    """Reads "open both doors, the red one and the blue one" as "open the red door and the blue door"."""
+
+    def attributes(clause: Clause, noun: str) -> list[str]:
+        words = [word for word in clause.words if word not in (*DETERMINERS, "one") and stem(word) != stem(noun)]
+        return words if all(map(is_attribute, words)) and not clause.has(Link.STOP, Link.OR, *NEGATIONS) else []
+
+    for head in list(clauses):
+        *verb, noun = head.words
+        items = list(takewhile(partial(attributes, noun=noun), clauses[clauses.index(head) + 1 :]))
+        said = [2 if word == "both" else NUMBERS[word] for word in verb if word == "both" or word in NUMBERS]
+        verb = [word for word in verb if word not in (*DETERMINERS, *NUMBERS, "both")]
+        adds_up = len(items) > 1 and said in ([], [len(items)]) if is_plural(noun) else len(items) == 1 and not said
+        if not (adds_up and events.is_noun(noun) and items[0].has(Link.COMMA)) or any(map(is_attribute, verb)):
+            continue
+        if not items[0].has(Link.THEN) and (is_plural(noun) or items[0].words[-1] == "one"):
+            for item in items:
+                item.words = ["the", *attributes(item, noun), singular(noun)]
+            items[0].words[:0] = verb
+            items[0].links = head.links + [link for link in items[0].links if link is not Link.COMMA]
+            clauses.remove(head)
 
 
 def _join_instruments(clauses: list[Clause]) -> list[Clause]:
@@ -483,6 +412,9 @@ def _join_instruments(clauses: list[Clause]) -> list[Clause]:
         last = joined[-1] if joined else None
         if clause.words[0] == "with" and clause.words[-2:] == ["in", "hand"]:
             clause.words = ["get", *clause.words[1:-2]]
+            clause.links.append(Link.AFTER)
+        elif clause.words[0] == "with" and is_past(clause.words[-1]) and (not last or clause.has(Link.STOP, Link.THEN)):
+            del clause.words[0]  # "with the key collected"
             clause.links.append(Link.AFTER)
         if last and clause.links == [Link.COMMA] and clause.words[0] in ("with", "using"):
             last.words += clause.words
@@ -505,10 +437,11 @@ def _simplify(clause: Clause, events: EventIndex) -> None:
     """Leaves "getting the key" of "you have finished getting the key", and restates a few idioms."""
     words = clause.words
     while not events.exactly(words) and (lead := _lead_in(words, events)):
-        words = words[lead:]
+        words = as_command(words[lead:]).split() if words[lead - 1] == "to" else words[lead:]
     clause.words = words
     for pattern, restated, link in _IDIOMS:
-        if (match := pattern.fullmatch(clause.text)) and not events.exactly(words):
+        match = pattern.fullmatch(clause.text) or pattern.fullmatch(as_command(words))
+        if match and not events.exactly(words):
             clause.words = match.expand(restated).split()
             clause.links += [link] if link else []
             return
@@ -521,13 +454,14 @@ def _lead_in(words: list[str], events: EventIndex) -> int:
     first, second = words[:2]
     if first == "the" and second in ("agent", "robot", "player") and len(words) > 2:
         return 2
-    for lead in (["proceed", "to"], ["go", "on", "to"], ["go", "to"], ["go"]):
-        rest = words[len(lead) :]
-        takes_object = starts_with_verb(rest, events) and rest[1] in {*DETERMINERS, *PRONOUNS, *RELATIONS, "yourself"}
-        stands_alone = lead == ["go"] and len(rest) == 1 and events.is_verb(rest[0]) and not is_gerund(rest[0])
-        is_verb = (takes_object or stands_alone) and rest[0] not in RELATIONS
-        if words[: len(lead)] == lead and is_verb:
-            return len(lead)
+    if lead := re.match(r"(go|move on|proceed|continue)( on)?( to)? ", " ".join(words)):
+        length = len(lead[0].split())
+        verb, *rest = words[length:]
+        takes_object = bool(rest) and (rest[0] in {*DETERMINERS, *PRONOUNS, *RELATIONS, "yourself"} or is_past(rest[0]))
+        acts = takes_object and (is_gerund(verb) or starts_with_verb(words[length:], events))
+        acts |= lead[0] == "go " and not (is_gerund(verb) or is_past(verb) or events.is_noun(verb))
+        if acts and events.is_verb(verb) and verb not in RELATIONS:
+            return length
     is_perfect = first in ("have", "has", "had") and (is_past(second) or events.is_verb(second))
     is_helper = first in ("you", "i", "we", "will", "are") or (first == "to" and second not in DETERMINERS)
     is_aspect = stem(first) in ("finish", "do") and is_gerund(second)
@@ -540,7 +474,14 @@ def _check_statements(clauses: list[Clause], events: EventIndex) -> None:
     for clause, following in pairwise([*clauses, Clause()]):
         asked = clause.has(Link.MUST, Link.PURPOSE, *SUBORDINATORS) or (asked and clause.links == [Link.AND])
         states = not _STATES.isdisjoint(clause.words) and not clause.has(*NEGATIONS)
-        if states and not asked and not events.exactly(clause.words):
+        # "Avoid the lava, it is hot" and "get the key, because the door is locked" ask for nothing more.
+        describes = clause.words[:2] in (["it", "is"], ["they", "are"]) and clause is not clauses[0] and not asked
+        describes &= all(stem(word) in ADJECTIVES or is_attribute(word) for word in clause.words[2:])
+        if states and (describes or clause.links[-1:] == [Link.BECAUSE]):
+            clause.is_background = True
+        elif clause.has(Link.BECAUSE):
+            raise refusal(clause.text, "it is unclear whether this reason asks for anything. Leave it out")
+        elif states and not asked and not events.exactly(clause.words):
             names = [*map(stem, filter(events.is_noun, clause.words))]
             goes_on = not PRONOUNS.isdisjoint(following.words) or any(stem(w) in names[:1] for w in following.words)
             if not goes_on or clause.has(Link.THEN, Link.LAST, Link.OR) or following.has(Link.THEN):
@@ -563,7 +504,7 @@ def _mark_prohibitions(clauses: list[Clause], events: EventIndex) -> None:
                 raise refusal(clause.text, "put each prohibition's 'never' in the same sentence or item")
             if earlier and clause.links == [Link.WITHOUT]:
                 raise refusal(f"{earlier.text} without {clause.text}", "a prohibition holds for the whole episode")
-        elif earlier and not clause.has(*SUBORDINATORS, Link.WHILE, Link.BUT, Link.PURPOSE):
+        elif earlier and not clause.has(*SUBORDINATORS, Link.WHILE, Link.BUT, Link.PURPOSE, Link.BECAUSE):
             series_end = next((later for later in clauses[i:] if later.links != [Link.COMMA]), clause)
             is_alternative = series_end.has(Link.OR) and not series_end.has(*NEGATIONS)
             is_parallel = clause.form == earlier.form == "gerund" and not clause.has(*SEQUENCERS)
@@ -574,7 +515,7 @@ def _mark_prohibitions(clauses: list[Clause], events: EventIndex) -> None:
             else:
                 clause.maybe_forbidden = not clause.has(*SEQUENCERS)
         if clause.has(Link.OR) and not (clause.negation and earlier):
-            raise refusal(" or ".join(c.text for c in clauses[max(i - 1, 0) : i + 1]), _NO_ALTERNATIVES)
+            raise refusal(" or ".join(c.text for c in clauses[max(i - 1, 0) : i + 1]), NO_ALTERNATIVES)
 
 
 def _apply_order_remarks(clauses: list[Clause], ending: Clause) -> None:

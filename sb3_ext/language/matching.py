@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from sb3_ext.errors import InputError
 from sb3_ext.language import vocabulary
-from sb3_ext.language.paraphrases import MIN_ACTION_COSINE, MIN_CLAUSE_COSINE, MIN_LEAD, Judge, as_command
+from sb3_ext.language.paraphrases import MIN_ACTION_COSINE, MIN_CLAUSE_COSINE, MIN_LEAD, Judge
 from sb3_ext.language.phrases import Phrase, Thing, analyse, noun_phrase, tokens
 from sb3_ext.language.vocabulary import (
     DETERMINERS,
@@ -16,6 +16,7 @@ from sb3_ext.language.vocabulary import (
     NAME_GROUPS,
     PLAIN_RELATIONS,
     SURE_SENSES,
+    as_command,
     attribute_family,
     means,
     name_stem,
@@ -164,9 +165,17 @@ class EventIndex:
         leaders = {kind for kind, score in scores.items() if score > max(scores.values()) - MIN_LEAD}
         return _best([fit for event, fit in fits.items() if event.kind in leaders])
 
-    def likeness(self, words: Words, judge: Judge) -> float:
-        """The model's cosine between `words` and the nearest events."""
-        return float(judge.cosines(as_command(words), [as_command(tokens(e)) for e in self.nearest(words, 20)]).max())
+    def likeness(self, words: Words, judge: Judge, apart_from: Sequence[Event]) -> float:
+        """The model's cosine between `words` and the nearest events, other than those `apart_from`."""
+        others = [e for e in self.nearest(words, 20) if all(e != event.description for event in apart_from)]
+        return max(judge.cosines(as_command(words), [as_command(tokens(e)) for e in others])) if others else 0.0
+
+    def about(self, words: Words) -> list[Event]:
+        """The events that name a thing, and that one may wish for."""
+        named = self.by_own_words(["the", *words], forbidden=True)
+        harms = ("attack", "wake", "scare", "spill", "trample", "trigger", "lose", "run out", "knock over", "block")
+        wished = [event for event in named if not (event.is_mishap or means(event.phrase.verb, *harms))]
+        return [] if all(means(event.phrase.verb, "drop") for event in wished) else wished
 
     def prepares_for(self, words: Words, following: Words) -> bool:
         """Whether `words` only go to, find or take the thing that `following` acts on."""
@@ -282,7 +291,9 @@ class EventIndex:
             return Agreement.SYNONYM
         if senses & LOOSE_SENSES.get(ours, set()):
             return Agreement.LOOSE
-        if not senses and LOOSE_SENSES.get(theirs, set()) & SURE_SENSES.get(ours, set()):
+        if (not senses or theirs in vocabulary.BROAD_VERBS) and LOOSE_SENSES.get(theirs, set()) & SURE_SENSES.get(
+            ours, set()
+        ):
             return Agreement.LOOSE
         if forbidden and means(theirs, "touch", "enter") and [thing.relation for thing in clause.things] == ["in"]:
             return Agreement.LOOSE  # whatever one does in the lava, one has touched it
@@ -359,9 +370,8 @@ class EventIndex:
         if family in map(attribute_family, thing.attributes):
             return False
         known = {other for noun in thing.nouns for other in self._attributes[noun]}
-        # "Drop the red key" is "dropped a key" where there is a red key; "the heavy door", where doors have no weight.
-        is_idle = family in vocabulary.DESCRIPTIVE_FAMILIES and family not in map(attribute_family, known)
-        return attribute in known or is_idle
+        # "Drop the red key" is "dropped a key" where there is a red key; "the heavy door", where doors are all alike.
+        return attribute in known or (family in vocabulary.DESCRIPTIVE_FAMILIES and not known)
 
     def _is_aside(self, thing: Thing, event: Phrase) -> bool:
         """Whether a phrase that the event lacks, such as "with the knife", leaves the meaning as it is."""

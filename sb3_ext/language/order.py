@@ -1,16 +1,7 @@
 """The order that an instruction's links put its goals in."""
 
-from sb3_ext.language.clauses import (
-    NEGATIONS,
-    SEQUENCERS,
-    SUBORDINATORS,
-    Clause,
-    Link,
-    has_verb,
-    quoted,
-    refusal,
-    runs,
-)
+from sb3_ext.language.clauses import Clause, has_verb, quoted, refusal, runs
+from sb3_ext.language.links import NEGATIONS, SEQUENCERS, SUBORDINATORS, Link
 from sb3_ext.language.matching import EventIndex
 from sb3_ext.language.vocabulary import stem
 

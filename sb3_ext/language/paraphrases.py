@@ -6,7 +6,7 @@ import numpy as np
 
 from sb3_ext.language.phrases import Phrase
 from sb3_ext.language.sentence_model import embed_sentences
-from sb3_ext.language.vocabulary import SENSES, SURE_SENSES, base_form, stem
+from sb3_ext.language.vocabulary import SENSES, SURE_SENSES, as_command, stem
 
 MIN_NAME_COSINE = 0.62  # of two names for one thing
 MIN_ACTION_COSINE = 0.6  # of two clauses whose things pair up
@@ -15,11 +15,6 @@ MAX_UNRELATED_COSINE = 0.55
 MIN_STANDARD_SCORE = 1.7
 MAX_NEARER_SENSES = 1
 MIN_LEAD = 0.04
-
-
-def as_command(words: Sequence[str]) -> str:
-    """A clause or a description in the imperative, so that tense does not count as a difference."""
-    return " ".join([*map(base_form, words[:1]), *words[1:]])
 
 
 class Judge:

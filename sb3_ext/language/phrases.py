@@ -32,7 +32,8 @@ _REWRITES = [
         (r"\blet'?s\b", "let us"),
         (r"'ve\b", " have"),
         (r"'re\b", " are"),
-        (r"\b(it|that|he|she|there)'s\b", r"\1 is"),
+        (r"\bi'm\b", "i am"),
+        (r"\b(it|that|he|she|there|here|what)'s\b", r"\1 is"),
         (r"'(s|ll|d)\b", ""),
         (r"\b(right )?(next to|adjacent to|close to|beside)\b", "beside"),
         (r"\b(left|right)[ -]?(hand|most)\b", r"\1"),
@@ -40,6 +41,9 @@ _REWRITES = [
         (r"\bw/o\b", "without"),
         (r"\bthe way out\b", "the exit"),
         (r"\b(?:have|take) a (?:quick )?(look|peek)\b", r"\1"),
+        (r"\bas soon as(?! possible| you can\b)|\bthe moment(?= you)", "once"),
+        (r"\bhalf a dozen\b", "six"),
+        (r"\b(\w+) (?:of|with|in) (?:the )?(?:same|matching) colou?r\b", r"matching \1"),
         (r"\btowards?\b", "to"),
         (r"\bon top of\b", "on"),
         (r"\bin front of\b", "infront"),
@@ -103,7 +107,7 @@ class Phrase:
 
 def analyse(words: Sequence[str], verbs: Container[str] = ()) -> Phrase:
     """The phrase that `words` make. `verbs` has the stems of verbs beyond the vocabulary's."""
-    words, passive = _verb_first(list(words), verbs)
+    words, passive = verb_first(list(words), verbs)
     if not words or words[0] in DETERMINERS or (words[0] in RELATIONS and words[0] != "down"):
         return noun_phrase(words)
     if words[0] == "left":
@@ -124,7 +128,7 @@ def noun_phrase(words: Sequence[str]) -> Phrase:
     return Phrase(_things(words))
 
 
-def _verb_first(words: list[str], verbs: Container[str]) -> tuple[list[str], bool]:
+def verb_first(words: list[str], verbs: Container[str] = ()) -> tuple[list[str], bool]:
     """Turns "the door is opened" and "get the door open" into "open the door", and says if the agent is acted on."""
     if len(words) < 2:
         return words, False

@@ -1,11 +1,13 @@
 """An instruction in English as a plan of events."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
 from sb3_ext.errors import InputError
-from sb3_ext.language.clauses import Clause, Link, refusal, split_clauses
+from sb3_ext.language.clauses import Clause, has_verb, refusal, split_clauses
+from sb3_ext.language.links import SEQUENCERS, SUBORDINATORS, Link
 from sb3_ext.language.matching import Event, EventIndex, index_events
 from sb3_ext.language.order import in_stages
 from sb3_ext.language.paraphrases import MAX_UNRELATED_COSINE, Judge
@@ -17,6 +19,7 @@ from sb3_ext.language.vocabulary import AMOUNTS, NUMBERS, RELATIONS, is_plural, 
 
 _TIMES = {"once": 1, "twice": 2, "thrice": 3}
 _REPEATS = frozenset(["again", "another", "more"])
+_VAGUE_VERB = re.compile(r"^(deal\w* with|(see|attend|tend)\w* to|tak\w+ care of|handl\w+|(mov|go)\w* on to) ")
 _QUANTITIES = {"couple": 2, "pair": 2, "both": 2, "dozen": 12}
 
 
@@ -64,7 +67,10 @@ class _Reading:
 def _meanings(clauses: list[Clause], events: EventIndex, judge: Judge) -> dict[Clause, list[Event]]:
     """The events of each clause. A clause that only sets the scene, leads up to the next or gives a reason has none."""
     pairs = list(pairwise([*clauses, Clause()]))
-    meanings = {clause: _meaning(clause, following, events, judge) for clause, following in pairs}
+    meanings: dict[Clause, list[Event]] = {}
+    before: list[Event] = []
+    for clause, following in pairs:
+        before = meanings[clause] = _meaning(clause, following, before, events, judge)
     for clause, following in pairs[:-1]:
         verb, next_verb = stem(clause.words[0]), stem(following.words[0])
         repeats = verb == next_verb or (following.has(Link.THEN) and means((verb,), following.words[0]))
@@ -84,11 +90,11 @@ def _leads_to(clause: Clause, following: Clause) -> bool:
     return are_goals and not following.has(Link.AFTER, Link.EARLIER, Link.FIRST)
 
 
-def _meaning(clause: Clause, following: Clause, events: EventIndex, judge: Judge) -> list[Event]:
+def _meaning(clause: Clause, following: Clause, before: list[Event], events: EventIndex, judge: Judge) -> list[Event]:
     """The events that a clause stands for, each as many times as it is to happen."""
     if clause.is_background:
         return []
-    reading, found = _search(clause, following, events, judge)
+    reading, found = _search(clause, following, before, events, judge)
     if not found:
         return []
     if len(found) > 1:
@@ -107,7 +113,9 @@ def _meaning(clause: Clause, following: Clause, events: EventIndex, judge: Judge
     return found * (reading.count or 1)
 
 
-def _search(clause: Clause, following: Clause, events: EventIndex, judge: Judge) -> tuple[_Reading, list[Event]]:
+def _search(
+    clause: Clause, following: Clause, before: list[Event], events: EventIndex, judge: Judge
+) -> tuple[_Reading, list[Event]]:
     """The first of a clause's readings that fits any events, and those events; none for a clause that asks nothing."""
     forbidden = clause.negation is not None
     readings = [_take_count(words, clause, events) for words in clause.readings]
@@ -118,13 +126,20 @@ def _search(clause: Clause, following: Clause, events: EventIndex, judge: Judge)
     may_prepare = not first.count and _leads_to(clause, following)
     if may_prepare and events.prepares_for(first.words, _take_count(following.readings[0], following, events).words):
         return first, []  # "go to the lever and pull it"
+    # "See to the fence" and "shelf A first" leave the action to the one event that names the thing.
+    thing = _VAGUE_VERB.sub("", " ".join(first.words)).split()
+    is_step = thing != first.words or clause.has(*SEQUENCERS, *SUBORDINATORS) or following.has(Link.THEN)
+    if is_step and not forbidden and not has_verb(thing, events) and (found := events.about(thing)):
+        return first, found
     reason = "it fits no event"
     try:
         for reading in readings:
             if found := events.by_model(reading.words, judge, forbidden=forbidden):
                 return reading, found
-        may_be_step = any(map(events.is_noun, clause.words)) or events.has_action(clause.words[0])
-        if clause.is_reason and not may_be_step and events.likeness(first.words, judge) < MAX_UNRELATED_COSINE:
+        named = {name for event in before for name in event.phrase.stems}
+        names_more = any(events.is_noun(word) and name_stem(word) not in named for word in clause.words[1:])
+        may_be_step = names_more or events.has_action(clause.words[0])
+        if clause.is_reason and not may_be_step and events.likeness(first.words, judge, before) < MAX_UNRELATED_COSINE:
             return first, []  # "light a fire to keep warm"
     except InputError as error:
         reason = f"it is not in the events' own words, and {error}"

@@ -3,39 +3,46 @@
 import re
 from itertools import pairwise
 
-from sb3_ext.language.clauses import SUBORDINATORS, Clause, Link, has_verb, quoted, refusal
+from sb3_ext.language.clauses import Clause, has_verb, quoted, refusal
+from sb3_ext.language.links import SUBORDINATORS, Link
 from sb3_ext.language.matching import EventIndex
 from sb3_ext.language.vocabulary import (
     DETERMINERS,
     NUMBERS,
     PRONOUNS,
     RELATIONS,
+    as_command,
     attribute_family,
     is_attribute,
     is_plural,
     name_stem,
+    singular,
     stem,
     word_set,
 )
 
 _COORDINATORS = {Link.AND, Link.COMMA, Link.OR, Link.THEN}
 _QUANTIFIERS = DETERMINERS | NUMBERS.keys() | word_set("more other both")
+_AGAIN = re.compile(r"do (it|that|this|so) (again|once more|(?P<times>\w+ more times?|twice more))")
 # What a clause means if its own words fit no event.
 _LAST_RESORTS = [
     (re.compile(pattern), meaning)
     for pattern, meaning in [
         (
-            "(escape|leave|exit|(get|(find|make) (your|a) way) out)"
+            "(escape|leave|exit|make (your|an) (escape|exit)|(get|(find|make) (your|a) way) out)"
             "( of t?here| (of |from )?(the|this) (dungeon|maze|level|place))?",
             "reach the exit",
         ),
+        (r"(escape|leave|exit|get out of) (the|this) \w+ (through|via|by) (?P<way>.+)", r"escape through \g<way>"),
+        ("(season|sprinkle|flavou?r) (?P<where>.+) with (?P<what>.+)", r"add \g<what> to \g<where>"),
+        ("(any|all) (?P<acts>\\w+s)", r"\g<acts>"),
         ("(leave|exit|get out of) (the|this) room", "enter another room"),
         ("((any|all) )?(damage|harm|injury)", "take damage"),
         ("deaths?", "die"),
         ("(load|put|pack|place|stack) (?P<what>.+) (in|into|onto) (?P<where>the .+)", r"load \g<where> with \g<what>"),
         ("(get|go|move|cross) to the (other|far) side of (?P<what>.+)", r"get past \g<what>"),
         ("(any |a |all )?collisions? (?P<what>with .+)", r"collide \g<what>"),
-        ("(caus|do|inflict|deal)\\w* (any )?(damage|harm) to (?P<what>.+)", r"damage \g<what>"),
+        ("(cause?|do|inflict|deal) (any )?(damage|harm) to (?P<what>.+)", r"damage \g<what>"),
         (
             "(gather|collect|get|harvest|fetch|obtain|grab|chop|cut)( up)?( some)? (wood|timber|lumber|logs)",
             "chop down a tree",
@@ -59,13 +66,14 @@ def fill_in(clauses: list[Clause], events: EventIndex) -> None:
         if events.exactly(clause.words):
             clause.readings = [clause.words]
             continue
-        if earlier and not clauses[i - 1].negation and re.fullmatch("do (it|that|so) (again|once more)", clause.text):
-            clause.readings, clause.refers_back = clauses[i - 1].readings, True
+        if earlier and not clauses[i - 1].negation and (again := _AGAIN.fullmatch(clause.text)):
+            clause.readings = [[*words, *(again["times"] or "").split()] for words in clauses[i - 1].readings]
+            clause.refers_back = True
             continue
         words = _with_noun(clause, earlier, events)
-        if not has_verb(words, events):
+        if not (has_verb(words, events) or clause.is_reason):
             clause.readings = _with_verb(words, clause, earlier, events)
-        elif words == _verb_of(words) and (shared := _shared_object(clauses[i + 1 : i + 3], events)):
+        elif words == _verb_of(words) and (shared := _shared_object(clause, clauses[i + 1 : i + 3], events)):
             clause.readings = [[*words, *shared], words]  # "open and close the door"
             clauses[i + 1].refers_back = True
         else:
@@ -73,12 +81,12 @@ def fill_in(clauses: list[Clause], events: EventIndex) -> None:
         clause.refers_back |= i > 0 and not {"its", "there", "again"}.isdisjoint(words)
         if not PRONOUNS.isdisjoint(words):
             _resolve_pronoun(clauses, i, events)
-        for text in dict.fromkeys([clause.text, " ".join(clause.readings[0])]):
+        noun, *rest = clause.readings[0]
+        if events.is_noun(noun) and not events.is_verb(noun) and rest and rest[0] in DETERMINERS - {"a"}:
+            # A noun used as a verb: "salt the soup", "photograph the crater".
+            clause.readings += [["add", noun, "to", *rest], ["take", "a", noun, "of", *rest]]
+        for text in dict.fromkeys(map(as_command, [clause.words, clause.readings[0]])):
             clause.readings += [m.expand(to).split() for idiom, to in _LAST_RESORTS if (m := idiom.fullmatch(text))]
-
-
-def _singular(word: str) -> str:
-    return name_stem(word) if is_plural(word) else word
 
 
 def _is_label(word: str) -> bool:
@@ -89,7 +97,8 @@ def _things(words: list[str], events: EventIndex) -> list[list[str]]:
     """What a later "it" may stand for: the direct object, then the objects of prepositions."""
     things: list[list[str]] = [[]]
     words = words[: words.index("times") - 1] if "times" in words[2:] else words
-    for word in words[has_verb(words, events) and words[0] not in _QUANTIFIERS :]:
+    is_command = has_verb(words, events) and words[0] not in _QUANTIFIERS and words[1:2] not in (["is"], ["are"])
+    for word in words[is_command:]:
         if word in RELATIONS or word in ("is", "are", "has", "have", "been", "be"):
             things.append([])
         elif word == "the":
@@ -111,18 +120,18 @@ def _share_noun(clause: Clause, following: Clause, events: EventIndex) -> None:
     """Reads "the red and blue keys" as "the red key and the blue key", and "rooms 1 and 2" likewise."""
     last = clause.words[-1]
     if _is_label(last) and len(following.words) == 1 and _is_label(following.words[0]) and len(clause.words) > 1:
-        clause.words[-2] = _singular(clause.words[-2])
+        clause.words[-2] = singular(clause.words[-2])
     elif is_attribute(last) and not _is_label(last) and not any(map(events.is_noun, clause.words[1:-1])):
         family = attribute_family(name_stem(last))
         parallel = [i for i, word in enumerate(following.words[:-1]) if attribute_family(name_stem(word)) == family]
-        if parallel and not events.exactly(clause.words):
+        if parallel and not events.exactly([word for word in clause.words if word not in _QUANTIFIERS] or [last]):
             noun = parallel[0] + 1
-            following.words[noun] = _singular(following.words[noun])
+            following.words[noun] = singular(following.words[noun])
             clause.words += following.words[noun:]
 
 
 def _with_noun(clause: Clause, earlier: list[str], events: EventIndex) -> list[str]:
-    """Completes "the blue one", "the blue", "another" and "two more" from the clause before."""
+    """Completes "the blue one", "the blue", "another", "two more" and "the matching door" from the clause before."""
     words = clause.words
     things = _things(earlier, events) if earlier else []
     if not things:
@@ -132,16 +141,21 @@ def _with_noun(clause: Clause, earlier: list[str], events: EventIndex) -> list[s
         return [*things[0][:-1], *words]
     if not thing:
         return words
-    *attributes, noun = thing
+    *attributes, noun = sorted(thing, key=is_attribute, reverse=True)  # also of "the key that is yellow"
+    if attributes and not {"matching", "corresponding"}.isdisjoint(words):
+        return [new for word in words for new in (attributes if word in ("matching", "corresponding") else [word])]
+    if words[1:] == ["one"] and events.is_verb(words[0]):
+        clause.refers_back = True
+        return [words[0], "a", *attributes, singular(noun)]
     if words[-1] in ("another", "more") and words[-2:-1] != ["once"] and not any(map(events.is_noun, words[1:])):
-        return [*words, *attributes, _singular(noun)]
+        return [*words, *attributes, singular(noun)]
     has_one = words[-1] in ("one", "ones") and len(words) > 1
     rest = words[:-1] if has_one else words
     if has_one and (rest[-1] == "another" or rest[-1] in RELATIONS):
-        return [*rest, *attributes, _singular(noun)]
+        return [*rest, *attributes, singular(noun)]
     is_bare = all(is_attribute(word) or word in DETERMINERS for word in rest) and not events.is_noun(rest[-1])
     if (has_one or is_bare) and is_attribute(rest[-1]) and any(map(is_attribute, attributes)):
-        return [*rest, _singular(noun)]
+        return [*rest, singular(noun)]
     return words
 
 
@@ -158,9 +172,9 @@ def _with_verb(words: list[str], clause: Clause, earlier: list[str], events: Eve
     return [shared, words] if clause.negation and clause.has(Link.OR, Link.AND) else [shared]
 
 
-def _shared_object(later: list[Clause], events: EventIndex) -> list[str]:
+def _shared_object(verb: Clause, later: list[Clause], events: EventIndex) -> list[str]:
     for clause in later:
-        if clause.negation or not _COORDINATORS.issuperset(clause.links):
+        if verb.is_reason or clause.negation or not _COORDINATORS.issuperset(clause.links):
             break
         if things := _things(clause.words, events):
             return things[0]

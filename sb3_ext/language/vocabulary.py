@@ -1,6 +1,7 @@
 """The everyday English that the instruction reader knows without a model: word forms, synonyms and attributes."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 
 
@@ -72,9 +73,21 @@ def base_form(word: str) -> str:
     return base or re.sub("i$", "y", stem(word)) + "e" * bool(re.search("([cuvz]|[^aeiou]at|[^aeiourl]l)$", stem(word)))
 
 
+def as_command(words: Sequence[str]) -> str:
+    """A clause or a description in the imperative, so that tense does not count as a difference."""
+    return " ".join([*map(base_form, words[:1]), *words[1:]])
+
+
 def is_plural(word: str) -> bool:
     """Whether `word` ends as a plural does."""
     return len(word) > 3 and word.endswith("s") and not word.endswith(("ss", "us", "is"))
+
+
+def singular(word: str) -> str:
+    """The "box" of "boxes"."""
+    if not is_plural(word):
+        return word
+    return _ODD_FORMS.get(word) or re.sub("(?<=ch|sh|ss|.x|to)es$|s$", "", re.sub("(?<=..)ies$", "y", word))
 
 
 def is_past(word: str) -> bool:
@@ -128,6 +141,7 @@ _ATTRIBUTES = {
     "depth": "inner outer",
     "age": "old new young",
     "weight": "heavy lightweight",
+    "match": "matching corresponding opposite",
 }
 _FAMILY = {stem(word): family for family, words in _ATTRIBUTES.items() for word in words.split()}
 
@@ -199,6 +213,7 @@ _NAMES = """
     passenger/rider/customer, pedestrian/person/anyone/anybody/someone, worker/someone/somebody/personnel/workman
     corn/maize, produce/vegetable/goods, message/signal/transmission, engine/motor, seat belt/seatbelt, zombie/undead
     coin/gold/money/cash, dragon/beast, television/tv, bike/bicycle, bag/sack/backpack, shop/store, house/home
+    tyre/tire, medicine/medication/drug/pill, doctor/physician, grass/lawn, customer/guest/client/patron, guard/sentry
     oven, freezer, microwave, window, wall, floor, table, chair, bed, tent, ladder
     bridge, key, water, onion, garlic, tomato, potato, carrot, apple, banana, wheat, corn, rice, salt, pepper, sugar
     tea, coffee, milk, egg, cat, dog, cow, sheep, goat, pig, horse, axe, shovel, bow, shield, fork, spoon, knife, moon
@@ -215,15 +230,19 @@ pick up, grab, take, get, fetch, collect, gather, obtain, acquire, retrieve, sna
     get hold of, catch hold of, grab hold of, take hold of, get hands on, grasp, procure, pocket | have, hold, lift, \
     find, secure, claim, recover, steal, swipe, loot, hoist, earn, gain, bag, round up, go for, pluck, pull out, \
     track down, hunt down, equip, arm with, take possession of, help to, lay hands on, lay hold of, pick out, win, \
-    pick, seek, seek out, look for, search for
-drop, put down, set down, let go of, release, lay down, discard, ditch, get rid of | throw away, dump, let fall
+    pick, seek, seek out, look for, search for, need, want, snap
+drop, put down, set down, let go of, release, lay down, discard, ditch, get rid of, dispose of | throw away, dump, \
+    let fall
 put, place, set, lay, position, deposit, insert, stick, stow, store | move, drop, put down, set down, lay down, \
     bring, carry, leave, take, get, load, deliver, drop off, transfer, pop, push, throw, toss, return
-deliver, bring, give, hand, hand over, drop off, hand in | take, carry, return, get, transport, haul, drop
-reach, go to, get to, arrive, visit, walk to, head to, head for, move to, navigate to, travel to, approach, \
+deliver, bring, give, hand, hand over, drop off, hand in | take, carry, return, get, transport, haul, drop, run, \
+    run down, administer, pass, present, submit, turn in, supply, serve
+move, transfer, transport, relocate, shift | take, bring, carry, haul, wheel, push, drag, get, deliver, escort
+reach, go to, get to, arrive, visit, walk to, head to, head home, head for, move to, navigate to, travel to, approach, \
     come to, make way to, make it to, make it onto, make it into, find way to, proceed to, run to, drive to, \
     return to, go, head, navigate, travel, proceed, make for, end up, fly to, sail to, swim to, hurry, rush, dash, \
-    sprint, race, stop at, stop by, swing by, report to, advance to | find, move, walk, run, drive, roll, enter, \
+    sprint, race, stop at, stop off at, stop by, swing by, report to, advance to | find, move, walk, run, drive, \
+    roll, enter, \
     touch, step, stand, land, finish, end, leap, climb, swing, get on, get onto, be, face, jump, hop, park, locate, \
     make run for, escape through, leave through, exit through, leave by, leave via, cross to, climb to, \
     wander, stroll, sneak, creep, crawl, march, jog, steer, come, continue, get back, pull up, pull into, show up, \
@@ -232,21 +251,23 @@ reach, go to, get to, arrive, visit, walk to, head to, head for, move to, naviga
 enter, go into, go in, get into, walk into, step into, move into, head into, go inside, get inside, \
     get in | go to, get to, reach, visit, move, go, walk, drive, head, step, wander, stray, cross, set foot, proceed, \
     advance, move to, walk to, head to, drive to, proceed to, advance to, find, explore, trespass, venture, \
-    make way to, be, roll
-leave, exit, escape, get out of, go out of, depart, flee | get out
+    make way to, be, roll, pull into
+leave, exit, escape, get out of, go out of, depart, flee | get out, go off, get off, step off, drive off, run off, \
+    veer off
 touch, step, hit, collide, bump, crash, run into, fall, walk into, tread, stand, walk on, land, smash into, \
     tumble, bang into, ram | walk, run, go, enter, go into, go in, get into, get in, step into, drive, trip, slip, \
     stumble, plunge, drop, jump, set foot, knock, run over, strike, contact, wander, end up, trigger, approach, \
-    move into, brush
+    move into, brush, slip on
 open, open up | unlock, crack open, pry open, push open, pull open, throw open, swing open, force open, loot, \
-    unseal, go through, walk through, get through, pass through, look inside, look in, peek inside, peek in, raid
+    unseal, go through, walk through, get through, pass through, look inside, look in, peek inside, peek in, raid, \
+    take lid off, lift lid off, remove lid from
 unlock, unbolt, unlatch | open
 close, shut, slam | seal, latch, push shut, pull shut
 lock, bolt | secure
 turn on, switch on, get going, activate, power on, power up, start, start up, enable, fire up, flip on, put on, \
     boot | light, ignite, heat, heat up, trigger, engage, use, run
-turn off, switch off, deactivate, power off, power down, shut off, shut down, disable, stop, flip off | kill, cut, \
-    put out, put off, extinguish
+turn off, switch off, deactivate, power off, power down, shut off, shut down, disable, stop, flip off, \
+    turn out | kill, cut, put out, put off, extinguish
 light, light up, ignite, kindle, set fire to, get burning | start, make, build, set up, fire up, get going
 extinguish, put out, douse, blow out, snuff, quench
 climb up, go up, ascend, scale, get up, head up, move up, walk up, clamber up, climb to top of, come up, \
@@ -256,7 +277,7 @@ climb down, go down, descend, get down, head down, move down, walk down, clamber
 jump, leap, hop, vault, spring | get on, get onto, grab, catch, swing, climb, grab hold of, catch hold of, land
 pass, get past, go past, walk past, sneak past, slip past, make it past, get by, run past, move past, overtake, \
     bypass | jump over, leap over, hop over, get over, get around, go around, clear, cross, sneak by, slip by, \
-    get beyond
+    get beyond, jump, leap, hop, go through, get through, drive through, run through, fly through
 cross, go across, get across, walk across, traverse | go over, get over, walk over, pass
 kill, defeat, slay, beat, destroy, eliminate, take out, take down, vanquish, finish off, dispatch, wipe out, \
     murder | fight, get rid of, deal with, strike down, cut down, shoot, smash, hunt, fight off, bring down, put down, \
@@ -272,41 +293,42 @@ make, craft, build, construct, create, assemble, forge, put together, produce, m
     erect, smith, fabricate | set up, put up, prepare, get, brew, place
 chop, cut, slice, dice, mince, chop up, cut up, slice up, dice up | hack, cube
 chop down, cut down, fell, hack down | chop, cut, knock down, take down, bring down, harvest
-mine, dig, dig up, dig out, quarry, extract, excavate | get, collect, gather, obtain, harvest, fetch, break
-harvest, pick, reap, pluck | collect, gather, get
+mine, dig, dig up, dig out, quarry, extract, excavate, unearth | get, collect, gather, obtain, harvest, fetch, break
+harvest, pick, reap, pluck | collect, gather, get, bring in
 eat, consume, devour, munch, snack on, gobble, feed on | have, swallow
 drink, sip, gulp, chug, quaff, swig | have, consume, swallow, use, take, down
-wash, clean, rinse, scrub, wipe, mop, wash up, clean up | do, soap
+wash, clean, rinse, scrub, wipe, mop, wash up, clean up, swab, wipe down | do, soap, clear, sanitize, sanitise
 cook | bake, fry, roast, grill, boil, prepare, make, heat
 burn, scorch, char, overcook, singe
 stir, mix, whisk, blend, swirl
 add, pour, sprinkle, put in, throw in, toss in, season with | put, use, mix in, stir in, season, throw, toss, shake
 serve, dish up, serve up, plate up, dish out | plate, deliver, bring out, present
 push, press, shove, nudge, tap, click | hit, activate, use, move, operate, trigger
-pull, yank, tug, drag | flip, use, operate, activate, throw, work, trigger, move
+pull, yank, tug, drag, pull on | flip, use, operate, activate, throw, work, trigger, move
 flip, toggle, flick, switch | use, hit, press, throw, activate, operate
 throw, toss, hurl, fling
 catch, capture, trap, reel in | get, hook, land, grab, snag
 rescue, save, free, liberate | release, help, recover
 ring, sound, chime, honk, beep, toot | strike, hit, blow
-charge, recharge, charge up | top up, refill, fill up, power up, replenish, top off, juice up, plug in, restore
-fill, refill, fill up, top up, refuel | load
+charge, recharge, charge up, get charged, get recharged | top up, refill, fill up, power up, replenish, top off, \
+    juice up, plug in, restore
+fill, refill, fill up, top up, refuel, get refuelled | load, restock, replenish
 empty, drain, pour out | dump, take out, throw out, clear out
-load, load up | fill, fill up, pack, pack up
+load, load up, reload | fill, fill up, pack, pack up
 unload | empty
-repair, fix, mend | patch, patch up, fix up, restore
+repair, fix, mend, patch, patch up, fix up | restore, seal, plug
 scan | read, check
 inspect, examine, check, look at, study | read, survey
-talk to, speak to, talk with, speak with, chat with, greet | meet, ask
+talk to, speak to, talk with, speak with, chat with, greet, say hello to, say hi to, welcome | meet, ask
 sleep, rest, nap, go to sleep, go to bed, lie down, doze
 wake, wake up, awaken, rouse, waken | disturb, startle, alert, stir
 score, earn, rack up | get, gain, collect, win, make, increase, raise, boost, pick up, rake in
 buy, purchase | get
-raise, lift, hoist, elevate | pick up, put up
-lower | drop, take down
+raise, lift, hoist, elevate | pick up, put up, pull up, haul up, bring up, run up
+lower, let down | drop, take down, put down, bring down
 plant, sow
 water, irrigate
-finish, complete | do
+finish, complete | do, solve, finish off, wrap up
 trample, stomp | step, tread, walk on, crush, squash
 answer | pick up, take, get
 launch, deploy | send, send out, release, fire, extend, unfold, open
@@ -315,17 +337,46 @@ fasten, buckle, buckle up, strap | put on, do up, secure, wear
 vacuum, hoover | clean, sweep
 pay | settle, cover
 turn, rotate, spin, twist
-wear, put on, equip, don
-remove, take off
-send, transmit, mail, post
+wear, put on, equip, don | get into, slip on, pull on, strap on
+remove, take off | take out, pull out, pull, clear, get rid of
+send, transmit, mail, post, send off, relay | beam, upload, radio, broadcast, dispatch
+reply to, respond to, answer
+attend, join, take part in | go to, head to, sit in on
+log in, log on, log into, sign in, sign into
+log out, log off, sign out
+crash, wreck
+run out of, run out, use up, deplete, exhaust
+scare, frighten, startle, spook, scare off | disturb, alarm
+trigger, set off, trip | activate, sound, raise
+use, employ, operate | activate, hit, trigger, engage, apply
+change, replace, swap, swap out, exchange, renew | switch, switch out
+measure, gauge | check, take, read, test
+read, peruse | study, consult, look at, check, examine, review, go over
+call, phone, ring up, telephone, summon | ring, page, contact, dial, send for
+record, log, note, note down, write down, jot down | enter, write, write up
+update | fill in, fill out, revise
+disinfect, sanitize, sanitise, sterilize, sterilise | clean, wash
+heat, warm, heat up, warm up, preheat
+cool, chill, cool down, refrigerate
+prune, trim, clip, mow, shear | cut, cut back, snip
+seal, seal up | close, shut, plug, patch, close up
+board, get on, get onto, get aboard, embark | enter, get in, get into, catch, climb aboard
+disarm, defuse, neutralize | disable, deactivate
+pitch, put up, set up | erect, assemble, raise
+knock over, tip over, topple, overturn, knock down
+sort, organize, organise, arrange, sort out, tidy, tidy up
+restart, reboot, reset
+connect, attach, hook up, plug in | link, couple
+install, fit, mount | put in, put up
+heal, treat, cure | patch up, bandage
 print, print out, print off | make, produce, generate, create
 """
 # Verbs that have no synonym here, listed so that none is taken for its neighbour or its opposite.
 _LONE_VERBS = """
     sell, spend, trade, win, lose, feed, peel, dry, taste, smell, paint, kick, knock, receive, hide, follow, chase
-    watch, count, weigh, replace, spill, abandon, tame, ride, heal, protect, guard, block, bury, melt, freeze, cool
+    watch, count, weigh, spill, abandon, tame, ride, protect, guard, block, bury, melt, freeze
     sharpen, polish, wrap, tie, fold, shake, lick, pet, dim, orbit, hang, sit, wait, sing, dance, pretend, keep, cast
-    look, listen, point, wave, search, call, shout, write, aim, obey, respect, spare, scramble, grate, mash, smelt
+    look, listen, point, wave, search, shout, write, aim, obey, respect, spare, scramble, grate, mash, smelt
     bake, fry, roast, grill, boil, brew
 """
 
@@ -350,6 +401,8 @@ VERB_STEMS = frozenset(verb[0] for verb in VERBS)
 _SPELLED_VERBS = {stem(word): word for sure, loose in SENSES for word in (verb.split()[0] for verb in sure + loose)}
 # These leave the action to a noun: "take a nap", "give it a pull".
 LIGHT_VERBS = frozenset(map(stem, word_set("get give have need want like let take make do go come run perform cause")))
+# An event with one of these is also meant by any verb that it may stand for: "pull the lever" is "used the lever".
+BROAD_VERBS = frozenset(map(_verb_key, listed("use, operate, move, trigger, set up, put up, get on, read, heat, seal")))
 # With a direct object these move it: "move the box" is not "move to the box".
 MOVING_VERBS = frozenset(map(_verb_key, listed("move, walk, run, drive, roll, park, race, rush, drop, swing, land")))
 
