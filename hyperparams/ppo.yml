@@ -60,7 +60,7 @@ Pendulum-v1:
 
 # Ours: levels whose reward random play hardly ever finds, each with a sentence. They need the extra `envpool`.
 MiniGrid-UnlockPickup-v0: &instructed
-  n_timesteps: 5e5
+  n_timesteps: 3e5
   env_backend: envpool
   n_envs: 32
   n_steps: 64
@@ -100,10 +100,11 @@ MiniGrid-ObstructedMaze-2Dlh-v0:
 
 BabyAI-PutNextLocal-v0:
   <<: *instructed
+  n_timesteps: 1e6
   language: {events: minigrid, payment: once, instruction_from: mission}
 
 sb3_ext/MontezumaTask-v0:  # ours
-  n_timesteps: 6e5
+  n_timesteps: 2e6
   env_kwargs: {task: first-key, max_steps: 500}
   n_envs: 16
   n_steps: 128

@@ -36,10 +36,16 @@ class InstructionLogger(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
+        if self._reward.outcomes and self.model.num_timesteps >= self._due:
+            self._due = self.model.num_timesteps + self.every
+            self._record()
+
+    def _on_training_end(self) -> None:
+        if self._reward.outcomes:
+            self._record()
+
+    def _record(self) -> None:
         outcomes = self._reward.outcomes
-        if not outcomes or self.model.num_timesteps < self._due:
-            return
-        self._due = self.model.num_timesteps + self.every
         for stage in range(1, max(outcome.n_stages for outcome in outcomes) + 1):
             passed = [outcome.stages_passed >= stage for outcome in outcomes if outcome.n_stages >= stage]
             self.logger.record(f"instruction/stage_{stage}", fmean(passed))

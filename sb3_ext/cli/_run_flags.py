@@ -100,6 +100,7 @@ def _agents_missing_modules(args: argparse.Namespace) -> list[str]:
 
 def train_and_report(run: "Run", **train_arguments: Any) -> int:
     """Train, say how it ended, and return the exit status."""
+    from sb3_ext.experiment.language import InstructionConfig
     from sb3_ext.parallel.ranks import is_first_rank, n_ranks
 
     if not is_first_rank():
@@ -109,6 +110,8 @@ def train_and_report(run: "Run", **train_arguments: Any) -> int:
     if config.settings.verbose > 0:
         steps = f"{run.budget:,} steps" + f" over {n_ranks()} ranks" * (n_ranks() > 1)
         print(f"{config.algo} on {config.env}: {steps}, seed {config.settings.seed}, in {run.folder.path}", flush=True)
+        if isinstance(language := config.recipe.language, InstructionConfig) and language.plan:
+            print(f"The plan:\n{language.plan}", flush=True)
     try:
         result = run.train(**train_arguments)
     except KeyboardInterrupt as interruption:

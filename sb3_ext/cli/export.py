@@ -43,7 +43,15 @@ def run(args: argparse.Namespace) -> int:
             print("\n".join(f"Wrote {path}" for path in export_stock(stored, out)))
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from error
+    _say_what_it_observes(stored.surroundings.run.config.get("language"))
     return 0
+
+
+def _say_what_it_observes(language: object) -> None:
+    from sb3_ext.experiment.loading.notices import notice
+
+    if isinstance(language, dict) and "events" in language:
+        notice("the exported model expects an env in InstructionReward, with the `language` of the run's config.yml")
 
 
 def _format(args: argparse.Namespace) -> str:

@@ -20,6 +20,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from stable_baselines3.common import env_util
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
+from stable_baselines3.common.type_aliases import GymResetReturn
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
@@ -32,6 +33,7 @@ Backend = Literal["envpool", "gymnasium"]
 Infos = list[dict[str, Any]]
 Transition = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos]
 
+_SEALED = "sb3_ext.info"
 _ENVPOOL_BOOKKEEPING = ("env_id", "players", "elapsed_step")
 
 
@@ -107,7 +109,23 @@ def make_vec_env(
 def in_sync_vector_env(factories: Sequence[Callable[[], gymnasium.Env]], **kwargs: Any) -> VecEnv:
     """Takes the place of `DummyVecEnv`."""
     kwargs.setdefault("autoreset_mode", AutoresetMode.SAME_STEP)
-    return GymnasiumVecEnv(SyncVectorEnv(factories, **kwargs))
+    return GymnasiumVecEnv(SyncVectorEnv([partial(_SealedInfo.around, make) for make in factories], **kwargs))
+
+
+class _SealedInfo(gymnasium.Wrapper):
+    """Carries each `info` whole through a vector env, which would cast a key's values to the type of the first."""
+
+    @classmethod
+    def around(cls, make: Callable[[], gymnasium.Env]) -> gymnasium.Env:
+        return cls(make())
+
+    def reset(self, **kwargs: Any) -> GymResetReturn:
+        observation, info = self.env.reset(**kwargs)
+        return observation, {_SEALED: (deepcopy(info),)}
+
+    def step(self, action: Any) -> Any:
+        *outcome, info = self.env.step(action)
+        return *outcome, {_SEALED: (deepcopy(info),)}
 
 
 def envpool_ids() -> list[str]:
@@ -431,7 +449,7 @@ def _remade_from_single_envs(env: VectorEnv) -> VectorEnv:
     if env is not env.unwrapped or env.spec is None or env.spec.entry_point is None:
         raise InputError(
             f"{type(env).__name__} cannot reset one env alone, as SB3 needs. "
-            "Make it with autoreset_mode SameStep, or put SB3's VecEnv wrappers in place of Gymnasium's."
+            "Put SB3's VecEnv wrappers, such as VecNormalize, in place of Gymnasium's vector wrappers."
         )
     spec = deepcopy(env.spec)
     for of_the_vector in ("num_envs", "vectorization_mode", "vector_kwargs"):
@@ -441,8 +459,10 @@ def _remade_from_single_envs(env: VectorEnv) -> VectorEnv:
     return SyncVectorEnv([make] * env.num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
-def _split(info: dict[str, Any], n_envs: int) -> Infos:
+def _split(info: dict[str, Any] | Infos, n_envs: int) -> Infos:
     """A dict of columns as a dict for each env. A column `_key` says which envs have `key`."""
+    if isinstance(info, list):  # from `DictInfoToList`
+        return info
     infos: Infos = [{} for _ in range(n_envs)]
     for key, column in info.items():
         if isinstance(key, str) and key.startswith("_") and key[1:] in info:
@@ -453,7 +473,10 @@ def _split(info: dict[str, Any], n_envs: int) -> Infos:
             column = column.tolist()
         present = info.get(f"_{key}")
         for slot in range(n_envs) if present is None else present.nonzero()[0]:
-            infos[slot][key] = column[slot]
+            if key == _SEALED:
+                infos[slot].update(*column[slot])
+            else:
+                infos[slot][key] = column[slot]
     return infos
 
 

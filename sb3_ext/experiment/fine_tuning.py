@@ -305,7 +305,7 @@ class _Fitting:
         agents = self._as_before().get("env_kwargs", {}) | stored
         if unsaid := {name: value for name, value in agents.items() if name not in own}:
             taken = with_python_objects({"env_kwargs": unsaid}, self._run, self._trust)
-            vet_run(taken, "", None, self._trust)
+            vet_run(taken | {"env_backend": self._config.recipe.env_backend}, "", None, self._trust)
             with restricted_imports(self._trust):
                 resolve_names(taken)
             self.entry["env_kwargs"] = taken["env_kwargs"] | own

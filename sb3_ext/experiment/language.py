@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sb3_ext.errors import InputError, OptionError, did_you_mean
+from sb3_ext.language.plan import Plan
 from sb3_ext.rules.choices import NonNegative
 from sb3_ext.storage.imports import is_import_path
 
 if TYPE_CHECKING:
     from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.vec_env import VecEnv
+
+    from sb3_ext.language.events import EventSet
 
 
 class _Language(BaseModel):
@@ -28,6 +31,8 @@ class _Language(BaseModel):
             key = str(error.errors()[0]["loc"][0])
         if key in cls.model_fields:
             raise OptionError(key, f"expected {cls.model_fields[key].description or 'text'}, not {spec[key]!r}")
+        if key == "gamma":
+            raise OptionError(key, "is taken from the algorithm, so set the entry's own gamma")
         if key in InstructionConfig.model_fields:
             raise OptionError(key, "applies to an instruction that is read as a plan, which needs `events`")
         if key in LanguageConfig.model_fields:
@@ -50,28 +55,39 @@ class InstructionConfig(_Language):
 
     def with_plan(self) -> dict[str, Any]:
         """The settings with a sentence replaced by its plan, which a run stores so that it is read only once."""
-        from sb3_ext.language.events import event_set
         from sb3_ext.language.instruction_reward import as_plan
 
         with _under("language"):
-            with _under("events"):
-                events = event_set(self.events)
+            events = self._events()
             if self.instruction is None:
                 return self._given()
             with _under("instruction"):
                 return self._given() | {"instruction": as_plan(self.instruction, events, self.sentence_model).to_dict()}
+
+    @property
+    def plan(self) -> Plan | None:
+        """That of a config which has been checked. Missions have none in common."""
+        return Plan.from_dict(self.instruction) if isinstance(self.instruction, Mapping) else None
 
     def wrap(self, venv: "VecEnv", *, gamma: float, total_timesteps: int | None, training: bool) -> "VecEnv":
         """An evaluation env is shown its progress, and keeps its true rewards."""
         from sb3_ext.language.instruction_reward import InstructionReward
 
         with _under("language"):
-            return InstructionReward(venv, gamma=gamma, enabled=training, **self._given())
+            settings = self._given()
+            settings["events"] = self._events()
+            return InstructionReward(venv, gamma=gamma, enabled=training, **settings)
 
     def logger(self) -> "BaseCallback":
         from sb3_ext.callbacks.instruction import InstructionLogger
 
         return InstructionLogger()
+
+    def _events(self) -> "EventSet":
+        from sb3_ext.language.events import event_set
+
+        with _under("events"):
+            return event_set(self.events)
 
     def _given(self) -> dict[str, Any]:
         return {name: value for name, value in self if value is not None or name == "events"}

@@ -17,6 +17,7 @@ from sb3_ext.experiment.config.checks import blamed_on
 from sb3_ext.experiment.config.constructor import constructor_arguments
 from sb3_ext.experiment.config.sizes import TooLargeError, memory_bytes
 from sb3_ext.experiment.environments import build_env
+from sb3_ext.experiment.language import InstructionConfig
 from sb3_ext.experiment.loading import training as saved
 from sb3_ext.experiment.loading.layout import locate
 from sb3_ext.experiment.registry import algorithm_name, keyword_parameters
@@ -111,6 +112,9 @@ def check_fit(config: RunConfig, env: VecEnv) -> None:
     frequency = config.options.get("train_freq")
     if isinstance(frequency, tuple) and frequency[1] == "episode" and env.num_envs > 1:
         raise OptionError("train_freq", "can count episodes only with one env. Count steps, or set n_envs: 1.")
+    follows_plan = isinstance(config.recipe.language, InstructionConfig)
+    if follows_plan and str(config.training.policy).startswith("MultiInput") and env.observation_space.shape:
+        raise OptionError("policy", "an instruction joins the observation into one vector, so leave this key out")
     stacks_frames = (config.recipe.frame_stack or 1) > 1
     if issubclass(config.algorithm, OffPolicyAlgorithm) and config.recipe.normalize and stacks_frames:
         # The buffer would be given what VecNormalize saw, which is one frame.

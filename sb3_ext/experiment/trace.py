@@ -73,9 +73,9 @@ class _Tracer(VecEnvWrapper):
         result = _, rewards, dones, (info,) = self.venv.step_wait()
         plan, steps = self.trace
         paid, stages_passed = info["instruction_reward"], info["instruction_stage"]
-        events = _worth_naming(sorted(info.get("instruction_events", ())), plan)
+        events = _worth_naming(info.get("instruction_events", []), plan)
         steps.append(
-            TracedStep(len(steps) + 1, self._action, events, stages_passed, paid, round(rewards.item() - paid, 6))
+            TracedStep(len(steps) + 1, self._action, events, stages_passed, paid, round(rewards.item() - paid, 6) + 0.0)
         )
         self._has_ended = bool(dones[0])
         return result

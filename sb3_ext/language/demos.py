@@ -16,6 +16,7 @@ from sb3_ext.errors import InputError
 from sb3_ext.language.actions import numbered_actions, slot_action_names
 from sb3_ext.language.data import FORMAT
 from sb3_ext.language.instruction_observation import StateReader
+from sb3_ext.language.instruction_reward import InstructionReward
 from sb3_ext.language.minigrid import OneHotView
 from sb3_ext.language.model import MAX_OBSERVATION_SIZE
 from sb3_ext.language.text import plain_sentence
@@ -27,7 +28,9 @@ def play_episodes(venv: VecEnv, act: Actor, episodes: int, instruction: str | No
     """A row for each episode, or None for one that failed. Without `instruction`, the text is the env's `mission`."""
     if venv.num_envs != 1:
         raise InputError("demonstrations are recorded on one task at a time")
-    if isinstance(venv, PotentialShaping):  # the history that it appends is no part of the state
+    if isinstance(
+        venv, PotentialShaping | InstructionReward
+    ):  # the history or the stage that it shows is no part of the state
         venv.venv = recorder = _Recorder(venv.venv, instruction)
     else:
         venv = recorder = _Recorder(venv, instruction)

@@ -2,8 +2,9 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from copy import copy
+from itertools import chain, product
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -22,7 +23,8 @@ BUILT_IN = {
     "montezuma": "sb3_ext.language.montezuma_events:MontezumaEvents",
 }
 MAX_EVENTS = 2000
-PATIENCE = 20_000  # steps after which an `info` key that has never appeared is taken for a mistake
+# An `info` key that has not appeared is taken for a mistake after PATIENCE steps, or at the end of a shorter run.
+PATIENCE, MIN_STEPS = 20_000, 1000
 
 EventTest = str | Callable[[Any, Any, Any, dict[str, Any]], object]
 
@@ -48,6 +50,20 @@ class EventSet(ABC):
     def check_env(self, space: spaces.Space) -> None:  # noqa: B027
         """Refuse observations from which the events cannot be told."""
 
+    def check_observations(self, observations: Any) -> None:  # noqa: B027
+        """As `check_env`, for what only the first observations show."""
+
+    def close(self) -> None:  # noqa: B027
+        """The env has been closed."""
+
+    def deed(self, event: str) -> Hashable:
+        """The same for descriptions of one step that differ only in their detail."""
+        return event
+
+    def implies(self, event: str, other: str) -> bool:
+        """Whether `other` happens whenever `event` does."""
+        return event == other
+
     def with_prerequisites(self, plan: Plan) -> Plan:
         """`plan`, with the stages that its events need and that go without saying."""
         return plan
@@ -69,6 +85,11 @@ class EventSet(ABC):
             if event not in self.descriptions:
                 raise InputError(
                     f"the plan names {event!r}, which is no event.{did_you_mean(event, self.descriptions)}"
+                )
+        for event, forbidden in product(chain(*plan.stages), plan.avoid):
+            if self.implies(event, forbidden):
+                raise InputError(
+                    f"the plan asks for {event!r}, which cannot happen without the forbidden {forbidden!r}"
                 )
         return plan
 
@@ -115,6 +136,13 @@ class _UsersEvents(EventSet):
         self._unseen_keys -= self._seen_keys
         self._steps += len(infos)
         if self._steps >= PATIENCE:
+            self._report_unseen_keys()
+
+    def close(self) -> None:
+        self._report_unseen_keys()
+
+    def _report_unseen_keys(self) -> None:
+        if self._steps >= MIN_STEPS:
             for key in sorted(self._unseen_keys):
                 hint = did_you_mean(key, map(str, self._seen_keys))
                 warnings.warn(

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, is_vecenv_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_ext.envs.batches import before_resets, rows
@@ -35,7 +35,7 @@ def read_instruction(text: str, events: Events, *, sentence_model: str | None = 
 
     known = event_set(events)
     plan = read_plan(text, known.descriptions, sentence_model=sentence_model)
-    return known.with_prerequisites(Plan(plan.stages, plan.avoid, text))
+    return known.check_plan(known.with_prerequisites(Plan(plan.stages, plan.avoid, text)))
 
 
 def as_plan(instruction: object, events: EventSet, sentence_model: str | None = None) -> Plan:
@@ -45,7 +45,9 @@ def as_plan(instruction: object, events: EventSet, sentence_model: str | None = 
     if isinstance(instruction, Mapping):
         instruction = Plan.from_dict(instruction)
     if not isinstance(instruction, Plan):
-        raise InputError(f"an instruction is a sentence or a plan with stages and avoid, not {instruction!r:.80}")
+        raise InputError(
+            f"an instruction is a sentence or a plan, as in {{stages: [...], avoid: [...]}}, not {instruction!r:.80}"
+        )
     return events.check_plan(instruction)
 
 
@@ -91,6 +93,8 @@ class InstructionReward(VecEnvWrapper):
         enabled: bool = True,
     ) -> None:
         check_shapeable(venv, gamma, "InstructionReward")
+        if is_vecenv_wrapped(venv, VecFrameStack):
+            raise InputError("events are told from single observations, so stack frames outside InstructionReward")
         if (instruction is None) == (not instruction_from):
             raise OptionError("instruction", "give either instruction or instruction_from (an env attribute)")
         if instruction_from and not venv.has_attr(instruction_from):
@@ -122,6 +126,7 @@ class InstructionReward(VecEnvWrapper):
 
     def reset(self) -> VecEnvObs:
         self._observations = self.venv.reset()
+        self.events.check_observations(self._observations)
         self._begin_episodes(self._slots.tolist())
         return self._view(self._observations, self._slots)
 
@@ -136,7 +141,7 @@ class InstructionReward(VecEnvWrapper):
 
         bonuses = -self._potentials
         for slot, happened in self.events.detect(Step(self._observations, self._actions, arrivals, infos)):
-            infos[slot]["instruction_events"] = happened
+            infos[slot]["instruction_events"] = sorted(happened)
             self._follow(slot, happened, bonuses)
         if self.payment == "potential":
             for slot in ended:
@@ -163,7 +168,7 @@ class InstructionReward(VecEnvWrapper):
             bonuses[slot] -= self.penalty
             self._violations[slot] += 1
         if not happened.isdisjoint(progress.pending):
-            progress.advance(happened)
+            progress.advance(happened, self.events.deed)
             self._track(slot, progress)
 
     def _track(self, slot: int, progress: Progress) -> None:
@@ -198,6 +203,10 @@ class InstructionReward(VecEnvWrapper):
             self.outcomes.append(outcome)
             infos[slot]["instruction_outcome"] = outcome._asdict()
             infos[slot]["terminal_observation"] = rows(shown, row)
+
+    def close(self) -> None:
+        self.events.close()
+        super().close()
 
     def state_dict(self) -> dict[str, Any]:
         return {

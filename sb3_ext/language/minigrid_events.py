@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from sb3_ext.errors import InputError
 from sb3_ext.language.events import EventSet, Step
 from sb3_ext.language.minigrid import COLORS, OBJECTS, grid_codes
 from sb3_ext.language.plan import Plan
@@ -18,6 +19,7 @@ from sb3_ext.language.stage_view import Goal, StageView
 from sb3_ext.storage.compiled import kernel
 
 FORWARD, TOGGLE = 2, 5  # MiniGrid's actions
+AGENT = 10  # its code for an object, which only a view of the whole grid has
 
 # A cell's kind is one of these, or NOTHING. A *thing* is a kind with a colour: kind * len(COLORS) + colour.
 KINDS = ("open door", "closed door", "locked door", "key", "ball", "box", "goal", "lava", "wall")
@@ -89,6 +91,18 @@ class MiniGridEvents(EventSet):
     def check_env(self, space: spaces.Space) -> None:
         grid_codes(_blank_batch(space))
 
+    def check_observations(self, observations: Any) -> None:
+        if (grid_codes(observations)[..., 0] == AGENT).any():
+            raise InputError("the minigrid events are read from the agent's own view: leave out FullyObsWrapper")
+
+    def deed(self, event: str) -> int:
+        return _meanings()[event].verb
+
+    def implies(self, event: str, other: str) -> bool:
+        this, that = _meanings()[event], _meanings()[other]
+        fits_verb = this.verb == that.verb or (this.verb, that.verb) in [(UNLOCK, OPEN_UP), (PUT, DROP)]
+        return fits_verb and not this.things & ~that.things and not (that.next_to and this.next_to & ~that.next_to)
+
     def detect(self, step: Step) -> Iterable[tuple[int, Set[str]]]:
         found = _detect(grid_codes(step.observations), step.actions, grid_codes(step.arrivals))
         return [(row[0], _described(*row[1:])) for row in found.tolist()]
@@ -100,7 +114,7 @@ class MiniGridEvents(EventSet):
             if len(stage) == 1 and (meaning := _meanings()[stage[0]]).verb == PUT and not _carries(stages, meaning):
                 stages.append([_by_meaning()[_Meaning(PICK_UP, meaning.things)]])
             stages.append(stage)
-        return Plan(stages, plan.avoid, plan.text)
+        return Plan(stages, plan.avoid, plan.read_from)
 
     @property
     def n_skills(self) -> int:

@@ -1,7 +1,7 @@
 """What an instruction asks for: events in order, and events to avoid; and an episode's progress through it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ from sb3_ext.errors import InputError, did_you_mean
 
 MAX_STAGES = 32
 MAX_COUNT = 100
-_FIELDS = ("stages", "avoid", "text")
+_FIELDS = ("stages", "avoid", "read_from")
 
 
 @dataclass(frozen=True, init=False)
@@ -22,10 +22,10 @@ class Plan:
 
     stages: list[list[str]]
     avoid: list[str]
-    text: str = field(compare=False)  # the sentence that it was read from, if any
+    read_from: str = field(compare=False)  # its sentence, if it had one: a note that nothing reads again
 
     def __init__(
-        self, stages: Sequence[str | Sequence[str]] = (), avoid: str | Sequence[str] = (), text: str = ""
+        self, stages: Sequence[str | Sequence[str]] = (), avoid: str | Sequence[str] = (), read_from: str = ""
     ) -> None:
         if not isinstance(stages, list | tuple):
             raise InputError(f"a plan's stages are a list, not {stages!r:.80}")
@@ -33,7 +33,7 @@ class Plan:
             raise InputError(f"the plan has {len(stages)} stages; the limit is {MAX_STAGES}")
         object.__setattr__(self, "stages", [_descriptions(stage, "a stage") for stage in stages])
         object.__setattr__(self, "avoid", list(dict.fromkeys(_descriptions(avoid, "avoid"))))
-        object.__setattr__(self, "text", str(text))
+        object.__setattr__(self, "read_from", str(read_from))
         self._check()
 
     def _check(self) -> None:
@@ -65,7 +65,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, object]:
         """The plan as YAML and JSON hold it."""
-        origin = {"text": self.text} if self.text else {}
+        origin = {"read_from": self.read_from} if self.read_from else {}
         return origin | {"stages": [list(stage) for stage in self.stages], "avoid": list(self.avoid)}
 
     @classmethod
@@ -93,16 +93,16 @@ class Progress:
         """The stages passed, and the share of the current stage's events that have happened."""
         return self.stage + (1 - self.pending.total() / len(self.plan.stages[self.stage]) if self.pending else 0)
 
-    def advance(self, events: Set[str]) -> bool:
-        """Count the events of one step, and say whether any was pending. Each counts once, in one stage."""
+    def advance(self, events: Set[str], deed: Callable[[str], Hashable]) -> None:
+        """Count the events of one step. Those that describe the same `deed` count in one stage only."""
         unused = set(events)
         while due := unused.intersection(self.pending):
-            unused -= due
+            done = set(map(deed, due))
+            unused = {event for event in unused if deed(event) not in done}
             self.pending -= Counter(due)
             if self.pending:
                 break
             self._enter(self.stage + 1)
-        return len(unused) < len(events)
 
     def state_dict(self) -> dict[str, Any]:
         return {"plan": self.plan.to_dict(), "stage": self.stage, "pending": list(self.pending.elements())}

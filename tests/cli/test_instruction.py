@@ -73,10 +73,10 @@ def test_plan_prints_what_was_understood_or_why_not(capsys):
     assert command("language plan 'pick up the key or the ball' --events minigrid") == 2
 
 
-def test_a_run_stores_its_plan_and_never_reads_the_sentence_again(monkeypatch, capsys):
+def test_a_run_stores_its_plan_and_never_reads_the_sentence_again(monkeypatch, caplog):
     run = train("Dungeon-v0")
     stored = yaml.safe_load((run / "Dungeon-v0/config.yml").read_text())["language"]["instruction"]
-    assert stored == PLAN | {"text": "pick up the key and avoid the lava"}
+    assert stored == PLAN | {"read_from": "pick up the key and avoid the lava"}
     assert min(logged(run, "instruction/paid")) < 0
     assert min(logged(run, "shaping/shaped_return")) < 0 <= min(logged(run, "rollout/ep_rew_mean"))
     assert logged(run, "final/mean_reward")[0] >= 0
@@ -85,6 +85,7 @@ def test_a_run_stores_its_plan_and_never_reads_the_sentence_again(monkeypatch, c
     for line in [f"resume {run} -n 320", f"evaluate {run} --episodes 1", f"enjoy {run} -n 5 --no-render"]:
         assert command(line) == 0
     assert command(f"export {run} --out agent.onnx") == 0
+    assert "expects an env in InstructionReward" in caplog.text
     agent = sb3_ext.load(run)
     observations = agent.make_env().reset()
     session = onnxruntime.InferenceSession("agent.onnx")
@@ -167,12 +168,29 @@ def test_a_stored_run_imports_its_events_and_picks_a_sentence_model_only_with_tr
 
 
 @pytest.mark.parametrize(
+    "line", ["evaluate {} --episodes 1", "resume {} -n 128", "train --algo ppo --env {env} -conf entries.yml -i {}"]
+)
+def test_a_stored_run_gives_envpool_no_text_without_trust(line, capsys):
+    run = train(env := "BabyAI-PutNextLocal-v0", "-n 64 --env-kwargs base_path:elsewhere")
+    assert command(line.format(run, env=env)) == 2
+    assert "gives EnvPool text for 'base_path'" in capsys.readouterr().err
+
+
+def test_demonstrations_hold_the_envs_own_states():
+    run = train("Dungeon-v0")
+    assert command(f"language demos --agent {run} --episodes 1 --out demos.jsonl") == 0
+    assert len(json.loads(Path("demos.jsonl").read_text())["observations"][0]) == 3
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("-params 'language.instruction:pick up the key or step on lava'", "language.instruction: "),
         ("-params language.events:minigird", "language.events: 'minigird' is not minigrid or montezuma"),
         ("-params language.coef:lin_0.2", "language.coef: expected a number of at least 0"),
         ("-params language.model:folder", "language.model: applies to a learned model"),
+        ("-params language.gamma:0.9", "language.gamma: is taken from the algorithm"),
+        ("-params policy:MultiInputPolicy", "policy: an instruction joins the observation into one vector"),
         ("-params language.paymnt:once", "Did you mean 'payment'"),
         ("-params env_backend:envpool", "env_backend: EnvPool has no env 'Dungeon-v0'"),
         ("-params env_backend:pool", "env_backend: should be 'envpool' or 'gymnasium'"),

@@ -83,6 +83,19 @@ def test_the_gymnasium_backend_reports_the_return_from_inside_a_reward_wrapper()
     assert_same_steps(*made)
 
 
+def test_the_gymnasium_backend_keeps_the_type_of_each_envs_info():
+    class Bonus(Walk):
+        def step(self, action):
+            return *super().step(action)[:4], {"bonus": 0.5 if action else 0}
+
+    assert_same_steps(*(make_vec_env(Bonus, 3, backend=backend) for backend in ("gymnasium", None)))
+
+
+def test_infos_may_come_as_a_list():
+    listed = gymnasium.wrappers.vector.DictInfoToList(SyncVectorEnv([Walk] * 3))
+    assert_same_steps(as_vec_env(listed), DummyVecEnv([lambda: Monitor(Walk())] * 3))
+
+
 def test_envpool_ends_episodes_as_the_python_env_does():
     """Their random numbers differ, so the Python env is put into each of EnvPool's first states."""
     kwargs = {"max_episode_steps": 20}

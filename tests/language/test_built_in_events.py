@@ -4,9 +4,9 @@ import pytest
 from minigrid.core.world_object import Ball, Box, Door, Goal, Key, Lava
 from minigrid.envs import EmptyEnv
 from minigrid.utils.baby_ai_bot import BabyAIBot
-from minigrid.wrappers import ImgObsWrapper
+from minigrid.wrappers import FullyObsWrapper, ImgObsWrapper
 
-from sb3_ext import InstructionReward, Plan, make_vec_env, read_instruction
+from sb3_ext import InputError, InstructionReward, Plan, make_vec_env, read_instruction
 from sb3_ext.language.minigrid import OneHotView
 
 LEFT, RIGHT, FORWARD, PICK_UP, DROP, TOGGLE, WAIT = range(7)
@@ -64,7 +64,7 @@ PUT = {f"put the {a} next to the {b}" for a in ("ball", "red ball") for b in ("k
 def test_what_is_done_to_the_cell_ahead(ahead, carrying, action, expected, wrapper):
     venv = room({(4, 3): ahead()}, carrying, wrapper=wrapper)
     venv.reset()
-    assert venv.step(np.array([action]))[3][0].get("instruction_events", set()) == expected
+    assert venv.step(np.array([action]))[3][0].get("instruction_events", []) == sorted(expected)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_what_is_done_to_the_cell_ahead(ahead, carrying, action, expected, wrapp
 def test_going_to_and_putting_next_to(place, action, expected):
     venv = room({place: Key("grey")}, Ball("red"))
     venv.reset()
-    assert venv.step(np.array([action]))[3][0].get("instruction_events", set()) == expected
+    assert venv.step(np.array([action]))[3][0].get("instruction_events", []) == sorted(expected)
 
 
 def test_a_block_marks_what_is_to_be_moved_and_once_that_is_carried_where_it_goes():
@@ -102,6 +102,34 @@ def test_the_view_has_kinds_the_doors_that_the_key_fits_and_the_direction():
     assert [view[cell].nonzero()[0].tolist() for cell in [(2, 5), (4, 5), (3, 5), (3, 6)]] == [[2, 9], [2], [], [3]]
     assert shown[-5:-1].tolist() == [0, 0, 0, 1]
     assert venv.step(np.array([RIGHT]))[0][0, -5:-1].tolist() == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize(("first", "passed"), [("opened the door", 1), ("unlocked the door", 2)])
+def test_one_deed_passes_one_stage_however_it_is_described(first, passed):
+    venv = room({(4, 3): Door("red", is_locked=True)}, Key("red"), Plan([first, "opened the red door"]))
+    venv.reset()
+    assert venv.step(np.array([TOGGLE]))[3][0]["instruction_stage"] == passed
+
+
+@pytest.mark.parametrize(
+    ("wanted", "forbidden"),
+    [
+        ("picked up the red key", "picked up the key"),
+        ("unlocked the red door", "opened the door"),
+        ("put the red ball next to the box", "dropped the ball"),
+        ("put the ball next to the red box", "put the ball next to the box"),
+    ],
+)
+def test_a_plan_may_forbid_a_case_of_what_it_asks_for_but_not_the_whole(wanted, forbidden):
+    assert room({}, plan=Plan([forbidden], avoid=wanted)).plan.avoid == [wanted]
+    with pytest.raises(InputError, match=f"cannot happen without the forbidden '{forbidden}'"):
+        room({}, plan=Plan([wanted], avoid=forbidden))
+
+
+def test_a_view_of_the_whole_grid_is_refused():
+    venv = make_vec_env("MiniGrid-DoorKey-5x5-v0", wrapper_class=FullyObsWrapper)
+    with pytest.raises(InputError, match="leave out FullyObsWrapper"):
+        InstructionReward(venv, "pick up the key", events="minigrid").reset()
 
 
 def test_a_thing_is_picked_up_before_it_is_put():

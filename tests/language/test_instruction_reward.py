@@ -7,7 +7,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import sb3_ext
 from sb3_ext import InputError, InstructionLogger, InstructionReward, Plan, make_vec_env, read_instruction
@@ -58,7 +58,7 @@ def test_the_potential_is_worked_by_hand():
     assert rewards == pytest.approx([-2, 0, 0, 0.45, -0.05, -0.05, -0.05, -0.05, 1 - 0.5])
     assert [info["instruction_reward"] for info in infos] == pytest.approx([*rewards[:-1], -0.5])
     assert [info["instruction_stage"] for info in infos] == [0, 0, 0, 1, 1, 1, 1, 1, 2]
-    assert infos[3]["instruction_events"] == {"picked up the key"}
+    assert infos[3]["instruction_events"] == ["picked up the key"]
     outcome = {"stages_passed": 2, "n_stages": 2, "violations": 1, "paid": pytest.approx(-2.25)}
     assert infos[-1]["instruction_outcome"] == outcome
     assert infos[-1]["episode"]["r"] == 1
@@ -185,14 +185,17 @@ def test_the_logs_have_the_share_of_episodes_that_pass_each_stage():
     assert model.logger.name_to_value == pytest.approx({f"instruction/{key}": value for key, value in expected.items()})
 
 
-def test_a_key_that_the_env_never_gives_is_reported_once(monkeypatch):
+@pytest.mark.parametrize("steps", [3, 12])
+def test_a_key_that_the_env_never_gives_is_reported_once(monkeypatch, steps):
     monkeypatch.setattr(events, "PATIENCE", 5)
+    monkeypatch.setattr(events, "MIN_STEPS", 2)
     venv = InstructionReward(make_vec_env("Dungeon-v0"), "pick up the key", events={"picked up the key": "gotkey"})
     venv.reset()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        play(venv, [LEFT] * 12)
+        play(venv, [LEFT] * steps)
+        venv.close()
     assert [str(each.message) for each in caught] == [
-        "events: the env's info has had no 'gotkey' in 5 steps. Did you mean 'got_key'?"
+        f"events: the env's info has had no 'gotkey' in {min(steps, 5)} steps. Did you mean 'got_key'?"
     ]
 
 
@@ -220,6 +223,7 @@ def test_a_plan_prints_as_a_list_and_survives_as_plain_data():
         (lambda: read_instruction("go", ["Went.", "went"]), "the same words"),
         (lambda: read_instruction("go", {"went": 3}), "a key of info or a function"),
         (lambda: InstructionReward(VecNormalize(make_vec_env(Bells)), "alpha", events=LETTERS), "inside VecNormalize"),
+        (lambda: InstructionReward(VecFrameStack(make_vec_env(Bells), 2), "alpha", events=LETTERS), "frames outside"),
         (lambda: InstructionReward(make_vec_env(Bells), "pick up the key", events="minigrid"), "MiniGrid's partial"),
         (lambda: InstructionReward(make_vec_env(Bells), "pick up the key", events="montezuma"), "obs_type='ram'"),
     ],

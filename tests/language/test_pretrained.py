@@ -62,3 +62,15 @@ def test_a_pretrained_encoder_understands_words_that_it_was_not_trained_on(tmp_p
 def test_a_caption_warns_of_order_and_negation(sentence, word):
     with pytest.warns(UserWarning, match=f"says '{word}'.*InstructionReward"):
         LanguageReward(make_vec_env(Corridor), instruction=sentence, captioner=str)
+
+
+def test_any_failure_to_fetch_a_sentence_model_is_one_message(monkeypatch):
+    class ReadTimeout(Exception):
+        """As the hub's client raises it: no OSError, and with no text."""
+
+    def time_out(*args, **kwargs):
+        raise ReadTimeout
+
+    monkeypatch.setattr("sentence_transformers.SentenceTransformer", time_out)
+    with pytest.raises(InputError, match="cannot load the sentence model 'slow/model': ReadTimeout"):
+        embed_sentences("slow/model", ["hello"])

@@ -56,6 +56,10 @@ def vet_run(
     for text in [env_id, *_texts(entry.get("tasks")), *filter(_MODULE_AND_ID.match, _texts(entry.get("env_kwargs")))]:
         if ":" in text and text.rpartition(":")[0] not in allowed:
             raise UntrustedError(f"the env id {text!r} names a module to import")
+    if entry.get("env_backend") == "envpool" and isinstance(kwargs := entry.get("env_kwargs"), Mapping):
+        for name, value in kwargs.items():  # some of EnvPool's arguments name a program to run, or a file to write
+            if name != "render_mode" and any(_texts(value)):
+                raise UntrustedError(f"the run gives EnvPool text for {name!r}")
     if (model := _sentence_model_to_load(entry.get("language"))) not in (None, DEFAULT_SENTENCE_MODEL):
         raise UntrustedError(f"the run reads its instructions with the sentence model {model!r}")
     wrappers = parse_expression_keys({key: entry.get(key) for key in _WRAPPER_KEYS})

@@ -40,7 +40,7 @@ class EntryValues:
         """The env's arguments have no schema, so for them the entry's value decides."""
         parameter = self._parameters.get(key)
         annotated = parameter is not None and parameter.annotation in (float, float | None)
-        return annotated or isinstance(self.get(key), float) or key == "language.coef"
+        return annotated or isinstance(self.get(key), float) or key in ("language.coef", "language.penalty")
 
     def is_pinned(self, key: str) -> bool:
         """Pinning `target_update` to a name pins its type and leaves its settings free; a mapping pins its own keys."""
