@@ -1,6 +1,6 @@
 """The time that InstructionReward adds to a step of EnvPool's MiniGrid. Run it on an idle machine.
 
-    python benchmarks/instruction_overhead.py
+    taskset -c 0 python benchmarks/instruction_overhead.py
 
 Both envs play the same random actions from the same seed, in alternating blocks, on one EnvPool thread. The wrapper's
 share includes making the policy's one-hot view.
@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_ext
 
-BLOCKS, BLOCK_STEPS = 40, 9_216
+BLOCKS, BLOCK_STEPS = 200, 4_096
 
 
 def seconds(venv: VecEnv, actions: np.ndarray) -> float:
@@ -35,11 +35,11 @@ def measure(env: str, n_envs: int) -> dict[str, object]:
     blocks = np.random.default_rng(0).integers(7, size=(BLOCKS, BLOCK_STEPS // n_envs, n_envs))
     without, wrapped = np.transpose([[seconds(venv, actions) for venv in pair] for actions in blocks])
     quartiles = np.percentile(wrapped / without - 1, [25, 50, 75]).round(3).tolist()
-    return {"step_us": round(np.median(without) / BLOCK_STEPS * 1e6, 1), "adds": quartiles}
+    return {"step_us": round(float(np.median(without)) / BLOCK_STEPS * 1e6, 1), "adds": quartiles}
 
 
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
-    cases = [("MiniGrid-UnlockPickup-v0", 32), ("MiniGrid-KeyCorridorS4R3-v0", 32), ("BabyAI-PutNextLocal-v0", 32)]
-    for env, n_envs in [*cases, ("MiniGrid-UnlockPickup-v0", 8)]:
-        print(Results("instruction_overhead").measure(measure, env=env, n_envs=n_envs))
+    levels = ["MiniGrid-UnlockPickup-v0", "MiniGrid-KeyCorridorS4R3-v0", "BabyAI-PutNextLocal-v0"]
+    for env in levels:
+        print(Results("instruction_overhead").measure(measure, env=env, n_envs=32))

@@ -86,7 +86,7 @@ class _Tracer(VecEnvWrapper):
         return [None if self._frame is None else _with_checklist(self._frame, self.trace)]
 
 
-def _worth_naming(events: list[str], plan: Plan) -> list[str]:
+def _worth_naming(events: Sequence[str], plan: Plan) -> list[str]:
     """The plan's events, or else those that no fuller description repeats: "the red key" makes "the key" needless."""
     fullest = [event for event in events if not any(set(event.split()) < set(other.split()) for other in events)]
     return [event for event in events if event in plan.events] or fullest

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from itertools import chain, product
 from pkgutil import resolve_name
@@ -44,14 +44,14 @@ class EventSet(ABC):
     descriptions: tuple[str, ...]
 
     @abstractmethod
-    def detect(self, step: Step) -> Iterable[tuple[int, Set[str]]]:
+    def detect(self, step: Step) -> Iterable[tuple[int, Sequence[str]]]:
         """The slot of each env in which something happened, with what did."""
 
-    def check_env(self, space: spaces.Space) -> None:  # noqa: B027
-        """Refuse observations from which the events cannot be told."""
+    def attach(self, space: spaces.Space) -> None:  # noqa: B027
+        """Prepare for the observations of `space`, or refuse them if the events cannot be told from them."""
 
     def check_observations(self, observations: Any) -> None:  # noqa: B027
-        """As `check_env`, for what only the first observations show."""
+        """Refuse what only the first observations show to be unfit."""
 
     def close(self) -> None:  # noqa: B027
         """The env has been closed."""
@@ -162,13 +162,13 @@ class DescribedEvents(_UsersEvents):
         self._functions = {event: test for event, test in tests.items() if not isinstance(test, str)}
         super().__init__(list(tests), self._keys.values())
 
-    def detect(self, step: Step) -> Iterable[tuple[int, Set[str]]]:
+    def detect(self, step: Step) -> Iterable[tuple[int, Sequence[str]]]:
         self._watch_keys(step.infos)
         for slot, info in enumerate(step.infos):
-            happened = {event for event, key in self._keys.items() if info.get(key)}
+            happened = [event for event, key in self._keys.items() if info.get(key)]
             if self._functions:
                 arguments = rows(step.observations, slot), step.actions[slot], rows(step.arrivals, slot), info
-                happened.update(event for event in self._functions if self._test(event, arguments))
+                happened.extend(event for event in self._functions if self._test(event, arguments))
             if happened:
                 yield slot, happened
 
@@ -189,14 +189,14 @@ class NamedEvents(_UsersEvents):
         super().__init__(descriptions, ["events"])
         self._known = frozenset(descriptions)
 
-    def detect(self, step: Step) -> Iterable[tuple[int, Set[str]]]:
+    def detect(self, step: Step) -> Iterable[tuple[int, Sequence[str]]]:
         self._watch_keys(step.infos)
         for slot, info in enumerate(step.infos):
             named = info.get("events")
             if named is not None and len(named):
-                happened = {named} if isinstance(named, str) else set(named)
-                for unknown in happened - self._known:
-                    hint = did_you_mean(str(unknown), self.descriptions)
+                happened = [named] if isinstance(named, str) else sorted(map(str, named))
+                for unknown in set(happened) - self._known:
+                    hint = did_you_mean(unknown, self.descriptions)
                     warnings.warn(f"events: the env names {unknown!r}, which is not listed.{hint}", stacklevel=2)
-                self._known |= happened
+                    self._known |= {unknown}
                 yield slot, happened

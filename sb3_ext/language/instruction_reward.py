@@ -4,8 +4,9 @@ The plan is a reward machine whose states lie in a line (Toro Icarte et al., 202
 """
 
 from collections import deque
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from operator import add
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -102,7 +103,7 @@ class InstructionReward(VecEnvWrapper):
         self.coef, self.penalty = validated("coef", NonNegative, coef), validated("penalty", NonNegative, penalty)
         self.payment, self.discount, self.enabled = validated("payment", Payment, payment), gamma, enabled
         self.events = event_set(events)
-        self.events.check_env(venv.observation_space)
+        self.events.attach(venv.observation_space)
         self.plan = None if instruction is None else as_plan(instruction, self.events, sentence_model)
         self._attribute = instruction_from or ""
         self._read = lru_cache(_MISSIONS_KEPT)(lambda text: as_plan(text, self.events, sentence_model))
@@ -120,8 +121,12 @@ class InstructionReward(VecEnvWrapper):
         self.outcomes: deque[Outcome] = deque(maxlen=RECENT_EPISODES)
         self._slots = np.arange(self.num_envs)
         self._observations: Any = None
+        # Lists, because NumPy's cost for each call would outweigh the arithmetic.
         self._stages = [0] * self.num_envs
-        self._potentials, self._paid = np.zeros(self.num_envs), np.zeros(self.num_envs)
+        self._watched = [set[str]()] * self.num_envs
+        # carry * potential' - potential is the upkeep, (carry - 1) * potential, plus carry times the potential's rise.
+        self._carry = gamma if self.payment == "potential" else 1.0
+        self._upkeep, self._paid = [0.0] * self.num_envs, [0.0] * self.num_envs
         self._violations = [0] * self.num_envs
 
     def reset(self) -> VecEnvObs:
@@ -136,45 +141,46 @@ class InstructionReward(VecEnvWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
-        ended = dones.nonzero()[0].tolist()
+        ended = dones.nonzero()[0].tolist() if True in dones.tolist() else []
         arrivals = before_resets(observations, ended, infos)
 
-        bonuses = -self._potentials
+        bonuses = self._upkeep.copy()
         for slot, happened in self.events.detect(Step(self._observations, self._actions, arrivals, infos)):
-            infos[slot]["instruction_events"] = sorted(happened)
-            self._follow(slot, happened, bonuses)
-        if self.payment == "potential":
-            for slot in ended:
-                if not infos[slot].get("TimeLimit.truncated"):
-                    self._potentials[slot] = 0
-            bonuses += self.discount * self._potentials
-        else:
-            bonuses += self._potentials
+            infos[slot]["instruction_events"] = happened
+            if not self._watched[slot].isdisjoint(happened):
+                bonuses[slot] += self._follow(slot, happened)
+        for slot in ended:
+            if self.payment == "potential" and not infos[slot].get("TimeLimit.truncated"):
+                bonuses[slot] -= self.discount * self.coef * self.progress[slot].value
         if not self.enabled:
-            bonuses[:] = 0
-        self._paid += bonuses
-        for info, stage, bonus in zip(infos, self._stages, bonuses.tolist(), strict=True):
-            info["instruction_stage"], info["instruction_reward"] = stage, bonus
+            bonuses = [0.0] * self.num_envs
+        if any(bonuses):
+            self._paid = list(map(add, self._paid, bonuses))
+            rewards = np.array(list(map(add, rewards.tolist(), bonuses)), np.float32)
+        for info, stage, bonus in zip(infos, self._stages, bonuses, strict=True):
+            info["instruction_stage"] = stage
+            info["instruction_reward"] = bonus
 
         if ended:
             self._end_episodes(ended, arrivals, infos)
             self._begin_episodes(ended)
         self._observations = observations
-        return self._view(observations, self._slots), np.add(rewards, bonuses, dtype=np.float32), dones, infos
+        return self._view(observations, self._slots), rewards, dones, infos
 
-    def _follow(self, slot: int, happened: Set[str], bonuses: np.ndarray) -> None:
+    def _follow(self, slot: int, happened: Sequence[str]) -> float:
+        """Count the events of one env's step, and return what they earn."""
         progress = self.progress[slot]
-        if not happened.isdisjoint(progress.plan.avoid):
-            bonuses[slot] -= self.penalty
-            self._violations[slot] += 1
-        if not happened.isdisjoint(progress.pending):
-            progress.advance(happened, self.events.deed)
-            self._track(slot, progress)
+        before, violates = progress.value, any(event in progress.plan.avoid for event in happened)
+        self._violations[slot] += violates
+        progress.advance(happened, self.events.deed)
+        self._track(slot, progress)
+        return self._carry * self.coef * (progress.value - before) - violates * self.penalty
 
     def _track(self, slot: int, progress: Progress) -> None:
-        """Bring the potential and the view in line with `progress`."""
+        """Bring what is watched, paid and shown in line with `progress`."""
         self.progress[slot], self._stages[slot] = progress, progress.stage
-        self._potentials[slot] = self.coef * progress.value
+        self._watched[slot] = {*progress.pending, *progress.plan.avoid}
+        self._upkeep[slot] = (self._carry - 1) * self.coef * progress.value + 0.0
         goals = [
             Goal(self._blocks[progress.stage, event] if self.plan else self.events.skill(event), event, times)
             for event, times in progress.pending.items()
@@ -187,7 +193,7 @@ class InstructionReward(VecEnvWrapper):
         )
         for slot, plan in zip(slots, plans, strict=True):
             self._track(slot, Progress(plan))
-            self._paid[slot] = self._violations[slot] = 0
+            self._paid[slot], self._violations[slot] = 0.0, 0
 
     def _mission(self, instruction: object) -> Plan:
         try:
@@ -199,7 +205,7 @@ class InstructionReward(VecEnvWrapper):
         shown = self._view(rows(arrivals, slots), self._slots[slots])
         for row, slot in enumerate(slots):
             progress = self.progress[slot]
-            outcome = Outcome(progress.stage, len(progress.plan.stages), self._violations[slot], self._paid.item(slot))
+            outcome = Outcome(progress.stage, len(progress.plan.stages), self._violations[slot], self._paid[slot])
             self.outcomes.append(outcome)
             infos[slot]["instruction_outcome"] = outcome._asdict()
             infos[slot]["terminal_observation"] = rows(shown, row)

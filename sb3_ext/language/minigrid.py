@@ -1,6 +1,8 @@
 """MiniGrid's view as a policy's input and as a sentence."""
 
-from typing import Any
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -27,7 +29,7 @@ def _channel_table() -> np.ndarray:
 
 
 _CHANNEL_TABLE = _channel_table()
-_CODES_OF_CHANNELS = np.array(
+_CODES = np.array(
     [(index + 2, 0, 0) for index in range(len(OBJECTS))]
     + [(0, index, 0) for index in range(len(COLORS))]
     + [(0, 0, index + 1) for index in range(len(DOOR_STATES))],
@@ -40,16 +42,24 @@ def one_hot(image: np.ndarray) -> np.ndarray:
     return _CHANNEL_TABLE[image[..., 0], image[..., 1], image[..., 2]]
 
 
-def grid_codes(observations: Any) -> np.ndarray:
-    """A batch of views as MiniGrid codes them, [envs, width, height, 3], from its own form or from `OneHotView`'s."""
-    views = np.asarray(observations.get("image") if isinstance(observations, dict) else observations)
-    shape = views.shape
-    if len(shape) == 4 and shape[3] == 3 and shape[1] == shape[2] <= MAX_VIEW_SIZE and shape[1] % 2:
-        return views.astype(np.uint8, copy=False)
-    size = round((shape[1] / CHANNELS) ** 0.5) if len(shape) == 2 else 0
-    if size % 2 == 0 or shape[1] != size * size * CHANNELS:
+class GridReader(NamedTuple):
+    """Gets MiniGrid's codes, [envs, size, size, 3], from a batch in its own form or in `OneHotView`'s."""
+
+    read: Callable[[Any], np.ndarray]
+    size: int
+
+    @classmethod
+    def of(cls, space: spaces.Space) -> "GridReader":
+        is_dict = isinstance(space, spaces.Dict)
+        view = space.spaces.get("image") if isinstance(space, spaces.Dict) else space
+        shape = view.shape if isinstance(view, spaces.Box) else ()
+        size = round((shape[0] / CHANNELS) ** 0.5) if len(shape) == 1 else shape[0] if shape else 0
+        if size % 2 and 1 < size <= MAX_VIEW_SIZE:
+            if view is not None and shape == (size, size, 3) and view.dtype == np.uint8:
+                return cls(itemgetter("image") if is_dict else np.asarray, size)
+            if shape == (size * size * CHANNELS,) and not is_dict:
+                return cls(lambda views: (views.reshape(-1, size, size, CHANNELS) @ _CODES).astype(np.uint8), size)
         raise InputError("the minigrid events need MiniGrid's partial view: its grid of codes, or OneHotView's vector")
-    return (views.reshape(-1, size, size, CHANNELS) @ _CODES_OF_CHANNELS).astype(np.uint8)
 
 
 class OneHotView(gymnasium.ObservationWrapper):

@@ -3,8 +3,8 @@
 The agent stands at the bottom centre of its view and faces up. Its own cell shows what it carries.
 """
 
-from collections.abc import Iterable, Sequence, Set
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -13,12 +13,13 @@ from gymnasium import spaces
 
 from sb3_ext.errors import InputError
 from sb3_ext.language.events import EventSet, Step
-from sb3_ext.language.minigrid import COLORS, OBJECTS, grid_codes
+from sb3_ext.language.minigrid import COLORS, OBJECTS, GridReader
 from sb3_ext.language.plan import Plan
 from sb3_ext.language.stage_view import Goal, StageView
 from sb3_ext.storage.compiled import kernel
 
 FORWARD, TOGGLE = 2, 5  # MiniGrid's actions
+N_CODES, N_STATES = 16, 4  # room for its objects and their states
 AGENT = 10  # its code for an object, which only a view of the whole grid has
 
 # A cell's kind is one of these, or NOTHING. A *thing* is a kind with a colour: kind * len(COLORS) + colour.
@@ -27,6 +28,7 @@ OPEN, CLOSED, LOCKED, KEY, BALL, BOX, GOAL, LAVA, WALL = range(len(KINDS))
 NOTHING = -1
 N_KINDS, N_COLORS, N_CARRIED, N_DIRECTIONS = len(KINDS), len(COLORS), 3, 4
 N_CHANNELS = N_KINDS + 1
+N_BLOCK_EXTRAS = N_KINDS + N_CARRIED + 1  # after its marks: what is ahead, what is carried, and the times pending
 
 PICK_UP, DROP, GO_TO, OPEN_UP, UNLOCK, CLOSE, STEP_ON, PUT = range(8)
 _SKILLS = {PICK_UP: 0, DROP: 1, GO_TO: 2, STEP_ON: 2, OPEN_UP: 3, UNLOCK: 3, CLOSE: 3, PUT: 4}
@@ -71,15 +73,19 @@ def _meanings() -> dict[str, _Meaning]:
 
 
 @cache
-def _described(verb: int, thing: int, *neighbours: int) -> frozenset[str]:
-    """Every description that fits one row of `_detect`."""
-    verbs = {verb} | {UNLOCK: {OPEN_UP}, DROP: {PUT}}.get(verb, set())
+def _described(deed: int) -> tuple[str, ...]:
+    """Every description that fits one result of `_detect`."""
+    verb, thing, *neighbours = (byte - 1 for byte in deed.to_bytes(5, "little"))
     beside = sum({1 << neighbour for neighbour in neighbours if neighbour != NOTHING})
-    return frozenset(
-        description
-        for description, meaning in _meanings().items()
-        if meaning.verb in verbs and meaning.things >> thing & 1 and (meaning.verb != PUT or meaning.next_to & beside)
-    )
+    return tuple(event for event, next_to in _done_to(verb, thing) if not next_to or next_to & beside)
+
+
+@cache
+def _done_to(verb: int, thing: int) -> list[tuple[str, int]]:
+    """The events that `verb` on `thing` can be, each with what it must be put next to, if anything."""
+    verbs = {verb} | {UNLOCK: {OPEN_UP}, DROP: {PUT}}.get(verb, set())
+    meanings = sorted(_meanings().items())
+    return [(event, each.next_to) for event, each in meanings if each.verb in verbs and each.things >> thing & 1]
 
 
 class MiniGridEvents(EventSet):
@@ -88,11 +94,11 @@ class MiniGridEvents(EventSet):
     def __init__(self) -> None:
         self.descriptions = tuple(_meanings())
 
-    def check_env(self, space: spaces.Space) -> None:
-        grid_codes(_blank_batch(space))
+    def attach(self, space: spaces.Space) -> None:
+        self._grids = GridReader.of(space).read
 
     def check_observations(self, observations: Any) -> None:
-        if (grid_codes(observations)[..., 0] == AGENT).any():
+        if (self._grids(observations)[..., 0] == AGENT).any():
             raise InputError("the minigrid events are read from the agent's own view: leave out FullyObsWrapper")
 
     def deed(self, event: str) -> int:
@@ -103,9 +109,9 @@ class MiniGridEvents(EventSet):
         fits_verb = this.verb == that.verb or (this.verb, that.verb) in [(UNLOCK, OPEN_UP), (PUT, DROP)]
         return fits_verb and not this.things & ~that.things and not (that.next_to and this.next_to & ~that.next_to)
 
-    def detect(self, step: Step) -> Iterable[tuple[int, Set[str]]]:
-        found = _detect(grid_codes(step.observations), step.actions, grid_codes(step.arrivals))
-        return [(row[0], _described(*row[1:])) for row in found.tolist()]
+    def detect(self, step: Step) -> Iterable[tuple[int, Sequence[str]]]:
+        deeds = _detect(self._grids(step.observations), step.actions, self._grids(step.arrivals))
+        return [(slot, _described(deed)) for slot, deed in enumerate(deeds.tolist()) if deed]
 
     def with_prerequisites(self, plan: Plan) -> Plan:
         """To be put somewhere, a thing must be picked up."""
@@ -139,12 +145,6 @@ def _carries(stages: list[list[str]], put: _Meaning) -> bool:
     return last is not None and last.verb == PICK_UP and bool(last.things & put.things)
 
 
-def _blank_batch(space: spaces.Space) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _blank_batch(part) for key, part in space.items()}
-    return np.zeros((1, *(space.shape or ())), space.dtype)
-
-
 class MiniGridView:
     """The agent's view, one-hot by kind, and a block for each goal that marks the cells which the goal names.
 
@@ -154,37 +154,43 @@ class MiniGridView:
     """
 
     def __init__(self, space: spaces.Space, n_envs: int, n_blocks: int, shows_prohibitions: bool) -> None:
-        n_cells = grid_codes(_blank_batch(space))[0, ..., 0].size
+        self._grids, side = GridReader.of(space)
+        n_cells = side * side
         self._keeps_view = len(space.shape or ()) == 1
         self._view_size = spaces.flatdim(space) if self._keeps_view else n_cells * N_CHANNELS
         self._has_direction = isinstance(space, spaces.Dict) and "direction" in space.spaces
-        # For each block: the times pending, the things marked, and those marked instead while one of them is carried.
         self._goals = np.zeros((n_envs, n_blocks + shows_prohibitions, 3), np.int64)
         self._stages_passed = np.zeros(n_envs, np.uint8)
-        self._size = self._view_size + self._goals.shape[1] * (n_cells + N_KINDS + N_CARRIED + 1) + N_DIRECTIONS + 1
-        self.space: spaces.Space = spaces.Box(0, 255, (self._size,), np.uint8)
+        size = self._view_size + self._goals.shape[1] * (n_cells + N_BLOCK_EXTRAS) + N_DIRECTIONS + 1
+        self.space: spaces.Space = spaces.Box(0, 255, (size,), np.uint8)
 
     def set_goals(self, slot: int, goals: Sequence[Goal], stages_passed: int, avoid: Sequence[str]) -> None:
-        blocks = [[0, 0, 0] for _ in range(self._goals.shape[1])]
-        for block, event, times in [*goals, *(Goal(-1, event) for event in avoid)]:
-            _, things, next_to = _meanings()[event] if event else (0, 0, 0)
-            old = blocks[block]
-            blocks[block] = [min(old[0] + times, 255), old[1] | things, old[2] | (next_to or things)]
-        self._goals[slot], self._stages_passed[slot] = blocks, stages_passed
+        self._goals[slot] = _goal_table(self._goals.shape[1], (*goals, *(Goal(-1, event) for event in avoid)))
+        self._stages_passed[slot] = stages_passed
 
     def __call__(self, observations: Any, slots: np.ndarray) -> np.ndarray:
-        shown = np.zeros((len(slots), self._size), np.uint8)
+        directions = observations["direction"] if self._has_direction else np.full(len(slots), NOTHING)
+        goals = self._goals, self._stages_passed
+        shown = _draw(self._grids(observations), directions, slots, *goals, not self._keeps_view, self._view_size)
         if self._keeps_view:
             shown[:, : self._view_size] = observations
-        grids = grid_codes(observations)
-        directions = observations["direction"] if self._has_direction else np.full(len(slots), NOTHING)
-        _draw(grids, directions, slots, self._goals, self._stages_passed, not self._keeps_view, self._view_size, shown)
         return shown
+
+
+@lru_cache(maxsize=4096)
+def _goal_table(n_blocks: int, goals: tuple[Goal, ...]) -> np.ndarray:
+    """For each block: the times pending, the things marked, and those marked instead while one of them is carried."""
+    table = np.zeros((n_blocks, 3), np.int64)
+    for block, event, times in goals:
+        _, things, next_to = _meanings()[event] if event else (0, 0, 0)
+        table[block, 0] = min(table[block, 0] + times, 255)
+        table[block, 1:] |= things, next_to or things
+    return table
 
 
 def _kind_table() -> np.ndarray:
     """MiniGrid's codes for an object and its state, to our kind."""
-    table = np.full((256, 256), NOTHING, np.int8)
+    table = np.full((N_CODES, N_STATES), NOTHING, np.int8)
     for code, name in enumerate(OBJECTS, start=2):
         if name == "door":
             table[code, :3] = _DOORS
@@ -198,14 +204,14 @@ _KIND_OF = _kind_table()
 
 @kernel(entry=False, inline=True)
 def _thing(grids: np.ndarray, env: int, x: int, y: int) -> int:
-    kind = _KIND_OF[grids[env, x, y, 0], grids[env, x, y, 2]]
+    kind = _KIND_OF[grids[env, x, y, 0] % N_CODES, grids[env, x, y, 2] % N_STATES]
     return NOTHING if kind == NOTHING else kind * N_COLORS + grids[env, x, y, 1] % N_COLORS
 
 
 @kernel()
 def _detect(before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """A row for each env in which something happened: its slot, the verb, the thing, and a dropped one's neighbours."""
-    found, n_found = np.full((len(before), 6), NOTHING, np.int64), 0
+    """For each env 0, or its deed in five bytes: the verb, the thing and a dropped one's neighbours, each plus 1."""
+    deeds = np.zeros(len(before), np.int64)
     x, y = before.shape[1] // 2, before.shape[2] - 1
     for env in range(len(before)):
         held, holds = _thing(before, env, x, y), _thing(after, env, x, y)
@@ -215,8 +221,8 @@ def _detect(before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.nd
             verb, thing = PICK_UP, holds
         elif held != NOTHING and holds == NOTHING:
             verb, thing = DROP, held
-            found[n_found, 3], found[n_found, 4] = _thing(after, env, x - 1, y - 1), _thing(after, env, x + 1, y - 1)
-            found[n_found, 5] = _thing(after, env, x, y - 2)
+            for byte, (aside, ahead) in enumerate(((-1, 1), (1, 1), (0, 2))):
+                deeds[env] |= (_thing(after, env, x + aside, y - ahead) + 1) << (8 * byte + 16)
         elif actions[env] == TOGGLE and faces != faced:
             verb = UNLOCK if kind == LOCKED else CLOSE if kind == OPEN else OPEN_UP
         elif actions[env] == FORWARD and GOAL <= kind <= LAVA:
@@ -224,9 +230,8 @@ def _detect(before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.nd
         elif OPEN <= faces // N_COLORS <= BOX and faces != faced:
             verb, thing = GO_TO, faces
         if verb != NOTHING:
-            found[n_found, 0], found[n_found, 1], found[n_found, 2] = env, verb, thing
-            n_found += 1
-    return found[:n_found]
+            deeds[env] |= (verb + 1) | (thing + 1) << 8
+    return deeds
 
 
 @kernel()
@@ -238,30 +243,35 @@ def _draw(
     stages_passed: np.ndarray,
     draws_view: bool,
     first_block: int,
-    shown: np.ndarray,
-) -> None:
+) -> np.ndarray:
+    """The policy's observations, as `MiniGridView` lays them out."""
     _, width, height, _ = grids.shape
-    n_cells, own_cell = width * height, width // 2 * height + height - 1
-    things = np.empty(n_cells, np.int64)
+    n_cells = width * height
+    block_size = n_cells + N_BLOCK_EXTRAS
+    shown = np.zeros((len(slots), first_block + goals.shape[1] * block_size + N_DIRECTIONS + 1), np.uint8)
+    cells, things = np.empty(n_cells, np.int64), np.empty(n_cells, np.int64)  # of what can be marked
     for env, slot in enumerate(slots):
+        carried, ahead = _thing(grids, env, width // 2, height - 1), _thing(grids, env, width // 2, height - 2)
+        n_things = 0
         for x in range(width):
             for y in range(height):
-                things[x * height + y] = _thing(grids, env, x, y)
-        carried, ahead = things[own_cell], things[own_cell - 1]
-        for cell in range(n_cells if draws_view else 0):
-            if things[cell] != NOTHING:
-                kind, color = divmod(things[cell], N_COLORS)
-                shown[env, cell * N_CHANNELS + kind] = 1
-                shown[env, cell * N_CHANNELS + N_KINDS] = kind <= LOCKED and carried == KEY * N_COLORS + color
+                kind, cell = _KIND_OF[grids[env, x, y, 0] % N_CODES, grids[env, x, y, 2] % N_STATES], x * height + y
+                shown[env, cell * N_CHANNELS + max(kind, 0)] |= draws_view and kind != NOTHING
+                if NOTHING < kind < WALL:
+                    cells[n_things], things[n_things] = cell, _thing(grids, env, x, y)
+                    n_things += 1
+        for index in range(n_things if draws_view else 0):
+            kind, color = divmod(things[index], N_COLORS)
+            shown[env, cells[index] * N_CHANNELS + N_KINDS] = kind <= LOCKED and carried == KEY * N_COLORS + color
         for block in range(goals.shape[1]):
             times, marked = goals[slot, block, 0], goals[slot, block, 1]
             if not times:
                 continue
             if carried != NOTHING and marked >> carried & 1:
                 marked = goals[slot, block, 2]
-            start = first_block + block * (n_cells + N_KINDS + N_CARRIED + 1)
-            for cell in range(n_cells):
-                shown[env, start + cell] = things[cell] != NOTHING and marked >> things[cell] & 1
+            start = first_block + block * block_size
+            for index in range(n_things):
+                shown[env, start + cells[index]] = marked >> things[index] & 1
             if ahead != NOTHING:
                 shown[env, start + n_cells + ahead // N_COLORS] = 1
             if KEY <= carried // N_COLORS <= BOX:
@@ -270,3 +280,4 @@ def _draw(
         if 0 <= directions[env] < N_DIRECTIONS:
             shown[env, -2 - directions[env]] = 1
         shown[env, -1] = stages_passed[slot]
+    return shown

@@ -1,6 +1,6 @@
 """The events of Montezuma's Revenge, read from the console's RAM."""
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -83,14 +83,14 @@ class MontezumaEvents(EventSet):
 
     descriptions = tuple(_TESTS)
 
-    def check_env(self, space: spaces.Space) -> None:
+    def attach(self, space: spaces.Space) -> None:
         if space.shape not in [(RAM_SIZE,), (RAM_SIZE + 2,)]:
             raise InputError(f"the montezuma events are read from RAM, not {space}: make the env with obs_type='ram'")
 
-    def detect(self, step: Step) -> Iterable[tuple[int, Set[str]]]:
+    def detect(self, step: Step) -> Iterable[tuple[int, Sequence[str]]]:
         for slot, pair in enumerate(zip(_ram(step.observations), _ram(step.arrivals), strict=True)):
             before, after = map(_Player.of, pair)
-            if happened := {event for event, test in _TESTS.items() if test(before, after)}:
+            if happened := [event for event, test in _TESTS.items() if test(before, after)]:
                 yield slot, happened
 
 

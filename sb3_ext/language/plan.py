@@ -1,7 +1,7 @@
 """What an instruction asks for: events in order, and events to avoid; and an episode's progress through it."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,7 +93,7 @@ class Progress:
         """The stages passed, and the share of the current stage's events that have happened."""
         return self.stage + (1 - self.pending.total() / len(self.plan.stages[self.stage]) if self.pending else 0)
 
-    def advance(self, events: Set[str], deed: Callable[[str], Hashable]) -> None:
+    def advance(self, events: Iterable[str], deed: Callable[[str], Hashable]) -> None:
         """Count the events of one step. Those that describe the same `deed` count in one stage only."""
         unused = set(events)
         while due := unused.intersection(self.pending):

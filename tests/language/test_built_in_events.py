@@ -64,7 +64,7 @@ PUT = {f"put the {a} next to the {b}" for a in ("ball", "red ball") for b in ("k
 def test_what_is_done_to_the_cell_ahead(ahead, carrying, action, expected, wrapper):
     venv = room({(4, 3): ahead()}, carrying, wrapper=wrapper)
     venv.reset()
-    assert venv.step(np.array([action]))[3][0].get("instruction_events", []) == sorted(expected)
+    assert list(venv.step(np.array([action]))[3][0].get("instruction_events", [])) == sorted(expected)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_what_is_done_to_the_cell_ahead(ahead, carrying, action, expected, wrapp
 def test_going_to_and_putting_next_to(place, action, expected):
     venv = room({place: Key("grey")}, Ball("red"))
     venv.reset()
-    assert venv.step(np.array([action]))[3][0].get("instruction_events", []) == sorted(expected)
+    assert list(venv.step(np.array([action]))[3][0].get("instruction_events", [])) == sorted(expected)
 
 
 def test_a_block_marks_what_is_to_be_moved_and_once_that_is_carried_where_it_goes():
