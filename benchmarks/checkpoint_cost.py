@@ -17,9 +17,9 @@ import gymnasium
 
 from benchmarks.results import Results
 from sb3_ext.callbacks.checkpoints import Checkpointer
+from sb3_ext.config import load_config
 from sb3_ext.envs.resumable import make_resumable
-from sb3_ext.experiment.config import load_config
-from sb3_ext.experiment.run import Run
+from sb3_ext.runs.run import Run
 
 # Shipped entries, with the budget cut where the whole one would take minutes.
 RUNS = {

@@ -29,8 +29,8 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 from benchmarks.results import Results
 from sb3_ext.cli import main
-from sb3_ext.experiment.config.documents import dump_yaml
-from sb3_ext.experiment.folder import RunFolder
+from sb3_ext.config.documents import dump_yaml
+from sb3_ext.runs.folder import RunFolder
 
 KILLS_PER_TRIAL = 2
 # Wall times, and DQN's figures about its latest batch, which a resumed run has again after its first update.
@@ -91,7 +91,7 @@ def _quietly(arguments: list[str]) -> None:
 def start(*arguments: Any) -> BaseProcess:
     """Run a command of sb3-ext in a new process."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "torch._dynamo", "sb3_ext.experiment.run", "sb3_ext.algorithms.dqn"])
+    context.set_forkserver_preload([__name__, "torch._dynamo", "sb3_ext.runs.run", "sb3_ext.algorithms.dqn"])
     process = context.Process(target=_quietly, args=([str(argument) for argument in arguments],))
     process.start()
     return process

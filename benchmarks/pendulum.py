@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from results import Results
 
-from sb3_ext.experiment.config import load_config
-from sb3_ext.experiment.config.constructor import constructor_arguments
-from sb3_ext.experiment.environments import build_env
-from sb3_ext.experiment.evaluation import evaluate
+from sb3_ext.config import load_config
+from sb3_ext.config.constructor import constructor_arguments
+from sb3_ext.config.environments import build_env
+from sb3_ext.runs.evaluation import evaluate
 
 GOAL = -200
 EPISODES = 100

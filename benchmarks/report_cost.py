@@ -23,9 +23,9 @@ from unittest.mock import patch
 import psutil
 
 from benchmarks.results import Results
-from sb3_ext.experiment.config import load_config
-from sb3_ext.experiment.progress_plot import ProgressPlot
-from sb3_ext.experiment.run import Run
+from sb3_ext.config import load_config
+from sb3_ext.runs.progress_plot import ProgressPlot
+from sb3_ext.runs.run import Run
 
 # Shipped entries, at their whole budgets.
 RUNS = {"dqn": "CartPole-v1", "multihead_dqn": "classic-control", "ppo": "CartPole-v1"}

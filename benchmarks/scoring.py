@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import sb3_ext
-from sb3_ext.experiment.config.documents import dump_yaml
+from sb3_ext.config.documents import dump_yaml
 
 
 def final_returns(

@@ -12,9 +12,9 @@ from typing import Any
 from results import Results
 from scoring import final_returns
 
-from sb3_ext.experiment.config import load_config
-from sb3_ext.experiment.config.documents import dump_yaml
-from sb3_ext.experiment.tuning import tune
+from sb3_ext.config import load_config
+from sb3_ext.config.documents import dump_yaml
+from sb3_ext.tuning import tune
 
 ENV, STEPS, TRIALS = "Acrobot-v1", 30_000, 40
 TEST_SEEDS = range(20_000, 20_005)  # neither the trials' seed nor those that picked the winner

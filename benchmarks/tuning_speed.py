@@ -17,11 +17,11 @@ from tempfile import TemporaryDirectory
 
 import optuna
 
-from sb3_ext.experiment.config import load_config
-from sb3_ext.experiment.config.constructor import constructor_arguments
-from sb3_ext.experiment.config.documents import dump_yaml
-from sb3_ext.experiment.environments import build_env
-from sb3_ext.experiment.tuning import tune
+from sb3_ext.config import load_config
+from sb3_ext.config.constructor import constructor_arguments
+from sb3_ext.config.documents import dump_yaml
+from sb3_ext.config.environments import build_env
+from sb3_ext.tuning import tune
 
 ENV = "Acrobot-v1"
 OVERHEAD_TRIALS = 20

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sb3_ext.callbacks.episode_statistics import EpisodeStatistics as EpisodeStatistics
     from sb3_ext.callbacks.instruction import InstructionLogger as InstructionLogger
     from sb3_ext.callbacks.signals import Interrupted as Interrupted
+    from sb3_ext.config import load_config as load_config
     from sb3_ext.envs.ale_vec_env import AleVecEnv as AleVecEnv
     from sb3_ext.envs.masks import RecordFinalMask as RecordFinalMask
     from sb3_ext.envs.multitask import make_multitask_env as make_multitask_env
@@ -34,29 +35,28 @@ if TYPE_CHECKING:
     from sb3_ext.errors import InputError as InputError
     from sb3_ext.errors import NonFiniteError as NonFiniteError
     from sb3_ext.errors import WorkerError as WorkerError
-    from sb3_ext.experiment.config import load_config as load_config
-    from sb3_ext.experiment.loading import load as load
-    from sb3_ext.experiment.reports import report as report
-    from sb3_ext.experiment.run import Run as Run
-    from sb3_ext.experiment.seed_sets import train_seeds as train_seeds
-    from sb3_ext.experiment.tracking import Tracking as Tracking
-    from sb3_ext.experiment.tracking import WandbCallback as WandbCallback
-    from sb3_ext.experiment.tuning import StudyError as StudyError
-    from sb3_ext.experiment.tuning import tune as tune
-    from sb3_ext.experiment.zoo import register_with_zoo as register_with_zoo
     from sb3_ext.language.instruction_reward import InstructionReward as InstructionReward
     from sb3_ext.language.instruction_reward import read_instruction as read_instruction
     from sb3_ext.language.plan import Plan as Plan
     from sb3_ext.language.reward import LanguageReward as LanguageReward
+    from sb3_ext.loading import load as load
     from sb3_ext.networks.small_cnn import SmallCNN as SmallCNN
     from sb3_ext.parallel.worker_env import WorkerVecEnv as WorkerVecEnv
     from sb3_ext.policies.dqn import DQNPolicy as DQNPolicy
     from sb3_ext.replay.samplers import Sampler as Sampler
+    from sb3_ext.reports import report as report
     from sb3_ext.rules.distributions import ValueDistribution as ValueDistribution
     from sb3_ext.rules.exploration import Exploration as Exploration
     from sb3_ext.rules.losses import Loss as Loss
     from sb3_ext.rules.schedules import Schedule as Schedule
     from sb3_ext.rules.target_rules import TargetRule as TargetRule
+    from sb3_ext.runs.run import Run as Run
+    from sb3_ext.runs.seed_sets import train_seeds as train_seeds
+    from sb3_ext.runs.zoo import register_with_zoo as register_with_zoo
+    from sb3_ext.tracking import Tracking as Tracking
+    from sb3_ext.tracking import WandbCallback as WandbCallback
+    from sb3_ext.tuning import StudyError as StudyError
+    from sb3_ext.tuning import tune as tune
 
 __version__ = "0.1.0"
 
@@ -86,18 +86,18 @@ _EXPORTS = {
     "read_instruction": "sb3_ext.language.instruction_reward",
     "Plan": "sb3_ext.language.plan",
     "LanguageReward": "sb3_ext.language.reward",
-    "load_config": "sb3_ext.experiment.config",
-    "Run": "sb3_ext.experiment.run",
-    "train_seeds": "sb3_ext.experiment.seed_sets",
-    "tune": "sb3_ext.experiment.tuning",
-    "StudyError": "sb3_ext.experiment.tuning",
-    "report": "sb3_ext.experiment.reports",
-    "Tracking": "sb3_ext.experiment.tracking",
-    "WandbCallback": "sb3_ext.experiment.tracking",
+    "load_config": "sb3_ext.config",
+    "Run": "sb3_ext.runs.run",
+    "train_seeds": "sb3_ext.runs.seed_sets",
+    "tune": "sb3_ext.tuning",
+    "StudyError": "sb3_ext.tuning",
+    "report": "sb3_ext.reports",
+    "Tracking": "sb3_ext.tracking",
+    "WandbCallback": "sb3_ext.tracking",
     "Checkpointer": "sb3_ext.callbacks.checkpoints",
     "Interrupted": "sb3_ext.callbacks.signals",
     "make_resumable": "sb3_ext.envs.resumable",
-    "register_with_zoo": "sb3_ext.experiment.zoo",
+    "register_with_zoo": "sb3_ext.runs.zoo",
     "RecordFinalMask": "sb3_ext.envs.masks",
     "EpisodeStatistics": "sb3_ext.callbacks.episode_statistics",
     "InputError": "sb3_ext.errors",
@@ -111,7 +111,7 @@ _EXPORTS = {
     "Schedule": "sb3_ext.rules.schedules",
     "TargetRule": "sb3_ext.rules.target_rules",
     "ValueDistribution": "sb3_ext.rules.distributions",
-    "load": "sb3_ext.experiment.loading",
+    "load": "sb3_ext.loading",
 }
 
 gymnasium.register("sb3_ext/DeepSea-v0", entry_point="sb3_ext.envs.deep_sea:DeepSea")

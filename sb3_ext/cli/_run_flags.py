@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from sb3_ext.cli._flag_kinds import ENV_MODULES, PAIRS, WHOLE
 from sb3_ext.cli._reporting import exit_status
 from sb3_ext.errors import WorkerError
-from sb3_ext.experiment.causes import lack_of_space
+from sb3_ext.runs.causes import lack_of_space
 
 if TYPE_CHECKING:
-    from sb3_ext.experiment.config import RunConfig
-    from sb3_ext.experiment.run import Run
+    from sb3_ext.config import RunConfig
+    from sb3_ext.runs.run import Run
 
 
 def switch(text: str) -> bool:
@@ -65,9 +65,9 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def config_from_arguments(args: argparse.Namespace, for_study: bool = True) -> "RunConfig":
-    from sb3_ext.experiment.config import RunSettings, load_config
-    from sb3_ext.experiment.config.overrides import parse_assignments
-    from sb3_ext.experiment.env_ids import UnknownEnvError
+    from sb3_ext.config import RunSettings, load_config
+    from sb3_ext.config.env_ids import UnknownEnvError
+    from sb3_ext.config.overrides import parse_assignments
     from sb3_ext.parallel.ranks import refuse_ranks
 
     if for_study:
@@ -90,9 +90,9 @@ def config_from_arguments(args: argparse.Namespace, for_study: bool = True) -> "
 
 def _agents_missing_modules(args: argparse.Namespace) -> list[str]:
     """Those that the agent of `-i` got its env from, and that this command does not name."""
-    from sb3_ext.experiment.loading.layout import locate
-    from sb3_ext.experiment.loading.own_code import env_modules
-    from sb3_ext.experiment.loading.stored_run import read_run
+    from sb3_ext.loading.layout import locate
+    from sb3_ext.loading.own_code import env_modules
+    from sb3_ext.loading.stored_run import read_run
 
     modules = env_modules(read_run(locate(args.trained_agent))) if args.trained_agent else []
     return [module for module in modules if module not in args.gym_packages]
@@ -100,7 +100,7 @@ def _agents_missing_modules(args: argparse.Namespace) -> list[str]:
 
 def train_and_report(run: "Run", **train_arguments: Any) -> int:
     """Train, say how it ended, and return the exit status."""
-    from sb3_ext.experiment.language import InstructionConfig
+    from sb3_ext.config.language import InstructionConfig
     from sb3_ext.parallel.ranks import is_first_rank, n_ranks
 
     if not is_first_rank():
@@ -135,9 +135,9 @@ def train_and_report(run: "Run", **train_arguments: Any) -> int:
 
 
 def _resume_hint(run: "Run") -> str:
-    from sb3_ext.experiment.ranks import resume_command
-    from sb3_ext.experiment.saved_runs import needs_trust
     from sb3_ext.parallel.ranks import n_ranks
+    from sb3_ext.runs.ranks import resume_command
+    from sb3_ext.runs.saved_runs import needs_trust
 
     if not run.config.settings.checkpoints:
         return ""

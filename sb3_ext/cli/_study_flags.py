@@ -56,9 +56,9 @@ def given_study_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def tune_and_report(args: argparse.Namespace) -> int:
-    from sb3_ext.experiment.tuning import StudyError, tune
-    from sb3_ext.experiment.tuning.best import train_command
-    from sb3_ext.experiment.tuning.settings import StudySettings
+    from sb3_ext.tuning import StudyError, tune
+    from sb3_ext.tuning.best import train_command
+    from sb3_ext.tuning.settings import StudySettings
 
     config, tracking = config_from_arguments(args), tracking_from_arguments(args)
     fields = type(config.settings).model_fields

@@ -7,8 +7,8 @@ from sb3_ext.cli._reporting import warn_of_unused
 from sb3_ext.cli._run_flags import train_and_report
 
 if TYPE_CHECKING:
-    from sb3_ext.experiment.run import Run
-    from sb3_ext.experiment.tracking import Tracking
+    from sb3_ext.runs.run import Run
+    from sb3_ext.tracking import Tracking
 
 
 def add_tracking_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_tracking_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def tracking_from_arguments(args: argparse.Namespace) -> "Tracking | None":
-    from sb3_ext.experiment.tracking import Tracking
+    from sb3_ext.tracking import Tracking
 
     if args.track:
         place = {"project": args.wandb_project_name, "entity": args.wandb_entity, "group": args.wandb_group}
@@ -39,7 +39,7 @@ def tracking_from_arguments(args: argparse.Namespace) -> "Tracking | None":
 
 
 def train_tracked(run: "Run", tracking: "Tracking | None") -> int:
-    from sb3_ext.experiment.tracking import say_how_to_sync, track
+    from sb3_ext.tracking import say_how_to_sync, track
 
     with track(run, tracking) as tracker:
         status = train_and_report(run, writers=[tracker])

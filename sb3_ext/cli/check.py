@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ext.experiment.checking import check_file
-    from sb3_ext.experiment.registry import ALGORITHMS
+    from sb3_ext.config.registry import ALGORITHMS
     from sb3_ext.storage.imports import import_modules
+    from sb3_ext.tuning.checking import check_file
 
     algo = args.algo or Path(args.file).stem
     if not args.algo and algo not in ALGORITHMS:

@@ -34,11 +34,11 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"{out} is the model itself; choose another --out")
     try:
         if kind == "onnx":
-            from sb3_ext.experiment.export.onnx import export_onnx
+            from sb3_ext.export.onnx import export_onnx
 
             print(f"Wrote {out}: {export_onnx(stored.restore_to_play('cpu'), out, args.task)}")
         else:
-            from sb3_ext.experiment.export.stock import export_stock
+            from sb3_ext.export.stock import export_stock
 
             print("\n".join(f"Wrote {path}" for path in export_stock(stored, out)))
     except OSError as error:
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _say_what_it_observes(language: object) -> None:
-    from sb3_ext.experiment.loading.notices import notice
+    from sb3_ext.loading.notices import notice
 
     if isinstance(language, dict) and "events" in language:
         notice("the exported model expects an env in InstructionReward, with the `language` of the run's config.yml")

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ext.experiment.reports import report
+    from sb3_ext.reports import report
 
     written = report(args.paths, args.out, args.format)
     if written.table:

@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ext.experiment.run import Run
-    from sb3_ext.experiment.saved_runs import open_to_resume
-    from sb3_ext.experiment.tracking import recorded_tracking
     from sb3_ext.parallel.ranks import is_first_rank
+    from sb3_ext.runs.run import Run
+    from sb3_ext.runs.saved_runs import open_to_resume
+    from sb3_ext.tracking import recorded_tracking
 
     folder = open_to_resume(args.run)
     record = folder.read_record()

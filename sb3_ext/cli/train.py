@@ -22,7 +22,7 @@ from sb3_ext.cli._worker_flags import add_worker_arguments, workers_from_argumen
 from sb3_ext.errors import InputError
 
 if TYPE_CHECKING:
-    from sb3_ext.experiment.config import RunConfig
+    from sb3_ext.config import RunConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ext.experiment.run import Run
     from sb3_ext.parallel.ranks import is_first_rank
+    from sb3_ext.runs.run import Run
 
     _refuse_contradictions(args)
     if args.optimize_hyperparameters:
@@ -63,7 +63,7 @@ def _refuse_contradictions(args: argparse.Namespace) -> None:
 def _config(args: argparse.Namespace) -> "RunConfig":
     config, study = config_from_arguments(args, for_study=False), given_study_settings(args)
     if args.trial_id is not None:
-        from sb3_ext.experiment.tuning import trial_config
+        from sb3_ext.tuning import trial_config
 
         config = trial_config(config, args.trial_id, study.pop("storage", None), study.pop("study_name", None))
     warn_of_unused(
@@ -77,9 +77,9 @@ def _config(args: argparse.Namespace) -> "RunConfig":
 
 def _point_to_resume(trained_agent: str) -> None:
     """Who starts from a model in the middle of a run may have meant to continue that run."""
-    from sb3_ext.experiment.loading.notices import notice
-    from sb3_ext.experiment.ranks import resume_command
-    from sb3_ext.experiment.saved_runs import resumable_run_around
+    from sb3_ext.loading.notices import notice
+    from sb3_ext.runs.ranks import resume_command
+    from sb3_ext.runs.saved_runs import resumable_run_around
 
     source = Path(trained_agent)
     run = resumable_run_around(source / "checkpoints" if source.is_dir() else source) if trained_agent else None
@@ -93,7 +93,7 @@ def _point_to_resume(trained_agent: str) -> None:
 
 
 def _train_seeds(config: "RunConfig", args: argparse.Namespace) -> int:
-    from sb3_ext.experiment.seed_sets import seed_table, train_seeds
+    from sb3_ext.runs.seed_sets import seed_table, train_seeds
 
     seeds, tracking = args.seeds or [config.settings.seed], tracking_from_arguments(args)
     try:

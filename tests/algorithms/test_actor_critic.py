@@ -13,9 +13,9 @@ from torch.nn.utils import parameters_to_vector
 from torch.overrides import TorchFunctionMode
 
 import sb3_ext
+from sb3_ext.config import load_config
 from sb3_ext.engine.optimizing import Stepper
 from sb3_ext.errors import NonFiniteError, OptionError
-from sb3_ext.experiment.config import load_config
 from tests.algorithms.small_models import ACTOR_CRITICS, assert_same, logged, on_each_device, saved, small_model
 
 each_algorithm = pytest.mark.parametrize("name", ACTOR_CRITICS)

@@ -5,8 +5,8 @@ from textwrap import indent
 import pytest
 
 from sb3_ext.cli import main
-from sb3_ext.experiment.config.documents import read_document
-from sb3_ext.experiment.registry import ALGORITHMS
+from sb3_ext.config.documents import read_document
+from sb3_ext.config.registry import ALGORITHMS
 
 SHIPPED = Path(__file__).parents[2] / "hyperparams"
 ZOO = Path(find_spec("rl_zoo3").origin).parent / "hyperparams"  # importing it would patch gymnasium

@@ -29,7 +29,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_report_imports_no_torch(tmp_path):
-    imported = imported_by("report", Path(__file__).parents[1] / "experiment" / "format_1", "--out", tmp_path)
+    imported = imported_by("report", Path(__file__).parents[1] / "runs" / "format_1", "--out", tmp_path)
     assert imported & HEAVY == {"matplotlib"}
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_ext.experiment.config import EnvRecipe
-from sb3_ext.experiment.environments import build_env
+from sb3_ext.config import EnvRecipe
+from sb3_ext.config.environments import build_env
 
 
 def test_a_runs_env_keeps_only_its_recent_episodes():

@@ -4,7 +4,7 @@ import pytest
 
 from sb3_ext.envs import zoo_wrappers
 from sb3_ext.envs.zoo_envs import register_velocity_masked_envs
-from tests.experiment.toy_envs import Reach, Walk
+from tests.runs.toy_envs import Reach, Walk
 
 
 class Echo(gymnasium.Wrapper):

@@ -8,8 +8,8 @@ from stable_baselines3.common.torch_layers import NatureCNN
 import sb3_ext
 from sb3_ext import SmallCNN
 from sb3_ext.cli import main
+from sb3_ext.config.documents import dump_yaml
 from sb3_ext.errors import InputError
-from sb3_ext.experiment.config.documents import dump_yaml
 from tests.toys import DEVICES
 
 

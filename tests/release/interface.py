@@ -11,8 +11,8 @@ import gymnasium
 
 import sb3_ext
 from sb3_ext.cli import build_parser
-from sb3_ext.experiment.registry import ALGORITHMS
-from sb3_ext.experiment.tuning.settings import StudySettings
+from sb3_ext.config.registry import ALGORITHMS
+from sb3_ext.tuning.settings import StudySettings
 
 # The docs and run configs name these modules' classes, so users construct them.
 DOCUMENTED_MODULES = (

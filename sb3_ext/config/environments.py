@@ -1,0 +1,219 @@
+"""Building a recipe's env, in the zoo's order.
+
+Inside out: the env, Monitor, `env_wrapper`, the VecEnv, `vec_env_wrapper`, `language`, normalisation, frame stacking
+and channels first. Monitor is innermost, so logs and evaluations show the true return.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize, unwrap_vec_normalize
+
+from sb3_ext.config.atari import ale_preprocessing
+from sb3_ext.config.checks import blamed_on
+from sb3_ext.config.env_ids import bare_id, find_env, is_atari, is_robotics
+from sb3_ext.config.language import InstructionConfig
+from sb3_ext.config.names import import_class, resolve_names
+from sb3_ext.config.recipe import Call, EnvRecipe
+from sb3_ext.envs.ale_vec_env import AleVecEnv
+from sb3_ext.envs.contract import broken_contract
+from sb3_ext.envs.finite import FiniteCheck
+from sb3_ext.envs.masks import RecordFinalMask
+from sb3_ext.envs.monitor import RecentMonitor
+from sb3_ext.envs.multitask import make_multitask_env
+from sb3_ext.envs.resumable import make_resumable
+from sb3_ext.envs.subprocess_env import ShieldedSubprocVecEnv
+from sb3_ext.envs.task_normalize import TaskNormalize
+from sb3_ext.envs.text_observations import without_text
+from sb3_ext.envs.vector import EnvPoolVecEnv, in_sync_vector_env, make_pool
+from sb3_ext.errors import OptionError
+
+logger = logging.getLogger("sb3_ext")
+
+EVALUATION_STEP_LIMIT = 10_000
+_MISUSE = (TypeError, ValueError, AssertionError, gymnasium.error.Error)  # how a constructor refuses its arguments
+
+EnvFactory = Callable[[], gymnasium.Env]
+_VEC_CLASSES: dict[str, Callable[[list[EnvFactory]], VecEnv]] = {"dummy": DummyVecEnv, "subproc": ShieldedSubprocVecEnv}
+
+
+def build_env(
+    recipe: EnvRecipe,
+    *,
+    n_envs: int = 1,
+    seed: int | None = None,
+    training: bool = False,
+    vec_env: str = "dummy",
+    env_kwargs: Mapping[str, Any] | None = None,
+    normalizer: VecNormalize | None = None,
+    total_timesteps: int | None = None,
+    resumable: bool = False,
+) -> VecEnv:
+    """`n_envs` copies of the env, or of each task. Unless `training`, statistics are frozen and rewards left raw."""
+    factories = _Factories(recipe, env_kwargs or {}, training)
+    if vec_env == "subproc":  # a worker's error would reach us only as a broken pipe
+        factories.vectorize(DummyVecEnv, 1).close()
+    if vec_env == "ale":
+        venv = factories.emulators(n_envs)
+    elif recipe.env_backend == "envpool":
+        venv = factories.pool(n_envs)
+    else:
+        vec_class = in_sync_vector_env if recipe.env_backend else _VEC_CLASSES[vec_env]
+        venv = factories.vectorize(partial(_resumable, vec_class) if resumable else vec_class, n_envs)
+    venv.seed(seed)
+    with ExitStack() as on_error:
+        on_error.callback(venv.close)
+        venv = _wrap(
+            FiniteCheck(venv, list(recipe.tasks) or [recipe.env_id]), "vec_env_wrapper", factories.vec_wrappers
+        )
+        if recipe.language is not None:
+            venv = recipe.language.wrap(venv, gamma=recipe.gamma, total_timesteps=total_timesteps, training=training)
+        venv = normalized(venv, recipe, normalizer, training)
+        if recipe.frame_stack:
+            with blamed_on("frame_stack", *_MISUSE):
+                venv = VecFrameStack(venv, recipe.frame_stack)
+        with blamed_on("", NotImplementedError):
+            venv = BaseAlgorithm._wrap_env(venv)
+        on_error.pop_all()
+    return venv
+
+
+def env_misuse(recipe: EnvRecipe, may_step: bool = True) -> str | None:
+    """How an env breaks Gymnasium's API, if one does. It makes each env once more, so a sound run never asks."""
+    if recipe.env_backend == "envpool":
+        return None
+    for env_id, own in [(task.env, task.env_kwargs) for task in recipe.tasks.values()] or [(recipe.env_id, {})]:
+        kwargs = resolve_names(recipe.env_kwargs | own, "env_kwargs")
+        if fault := broken_contract(find_env(env_id), kwargs, may_step):
+            return f"{env_id} does not follow Gymnasium's API: {fault}"
+    return None
+
+
+def instantiable(calls: Sequence[Call]) -> list[Call]:
+    """`calls` with their import paths and class names resolved."""
+    return [Call(import_class(t) if isinstance(t, str) else t, resolve_names(kwargs)) for t, kwargs in calls]
+
+
+class _Factories:
+    """Names are resolved here, once and in this process; the factories hold classes and can go to a worker."""
+
+    def __init__(self, recipe: EnvRecipe, env_kwargs: Mapping[str, Any], training: bool) -> None:
+        self.recipe, self.env_kwargs, self.training = recipe, env_kwargs, training
+        self.wrappers = instantiable(recipe.env_wrapper)
+        self.vec_wrappers = instantiable(recipe.vec_env_wrapper)
+        self.monitor_kwargs = recipe.monitor_kwargs.model_dump()
+        if not self.monitor_kwargs["info_keywords"] and all(is_robotics(find_env(each)) for each in recipe.env_ids):
+            self.monitor_kwargs["info_keywords"] = ("is_success",)
+
+    def vectorize(self, vec_class: Callable[[list[EnvFactory]], VecEnv], n_envs: int) -> VecEnv:
+        wrap = partial(_wrap_gym_env, self.wrappers, isinstance(self.recipe.language, InstructionConfig))
+        if not self.recipe.tasks:
+            make = self._bare(self.recipe.env_id, {})
+            return vec_class([partial(_monitored, make, self.monitor_kwargs, wrap)] * n_envs)
+        tasks = {
+            name: task.model_dump(include={"reward_scale", "reference_return"})
+            | {"env": self._bare(task.env, task.env_kwargs)}
+            for name, task in self.recipe.tasks.items()
+        }
+        with blamed_on("tasks"):
+            return make_multitask_env(
+                tasks, n_envs, monitor_kwargs=self.monitor_kwargs, wrapper=wrap, vec_env_cls=vec_class
+            )
+
+    def emulators(self, n_envs: int) -> VecEnv:
+        arguments = ale_preprocessing(self.recipe)
+        arguments |= {
+            "env_kwargs": {**self.recipe.env_kwargs, **self.env_kwargs},
+            "monitor_kwargs": self.monitor_kwargs,
+        }
+        with blamed_on(""):
+            return AleVecEnv(find_env(self.recipe.env_id).id, n_envs, **arguments)
+
+    def pool(self, n_envs: int) -> VecEnv:
+        kwargs = {**self.recipe.env_kwargs, **self.env_kwargs}
+        with blamed_on("env_backend"):
+            return EnvPoolVecEnv(make_pool(bare_id(self.recipe.env_id), n_envs, kwargs))
+
+    def _bare(self, env_id: str, task_kwargs: dict[str, Any]) -> EnvFactory:
+        kwargs = resolve_names({**self.recipe.env_kwargs, **task_kwargs, **self.env_kwargs}, "env_kwargs")
+        return partial(_make, find_env(env_id), kwargs, self.training)
+
+
+def _make(spec: EnvSpec, kwargs: dict[str, Any], training: bool) -> gymnasium.Env:
+    try:
+        env = spec.make(**kwargs)
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        raise OptionError("", f"{spec.id} is not installed: {error}") from error
+    except (*_MISUSE, KeyError) as error:
+        if not kwargs and not isinstance(error, TypeError):
+            raise
+        reason = str(error).partition(" was raised from the environment creator")[0]
+        if not (kwargs or "required" in reason):
+            raise OptionError("", f"{spec.id} cannot be made: {reason}") from error
+        raise OptionError("env_kwargs", f"{spec.id} refuses them: {reason}") from error
+    has_limit = spec.max_episode_steps or "max_episode_steps" in kwargs or is_atari(spec)
+    return env if training or has_limit else _EvaluationLimit(env, EVALUATION_STEP_LIMIT)
+
+
+class _EvaluationLimit(gymnasium.wrappers.TimeLimit):
+    """A greedy policy may never finish an episode of an env that has no time limit."""
+
+    warned = False
+
+    def step(self, action: Any) -> Any:
+        result = super().step(action)
+        if self._elapsed_steps == EVALUATION_STEP_LIMIT and not self.warned:
+            self.warned = True
+            logger.warning(
+                f"An evaluation episode was cut at {EVALUATION_STEP_LIMIT:,} steps, as the env has no time limit. "
+                "Set another with the env argument max_episode_steps."
+            )
+        return result
+
+
+def _monitored(make: EnvFactory, monitor_kwargs: dict[str, Any], wrap: Callable[..., gymnasium.Env]) -> gymnasium.Env:
+    env = wrap(RecentMonitor(make(), **monitor_kwargs))
+    return RecordFinalMask(env) if env.has_wrapper_attr("action_masks") else env
+
+
+def _wrap_gym_env(wrappers: list[Call], drops_text: bool, env: gymnasium.Env, task_name: str = "") -> gymnasium.Env:
+    env = _wrap(env, "env_wrapper", wrappers)
+    return without_text(env) if drops_text else env
+
+
+def _wrap(env: Any, key: str, wrappers: list[Call]) -> Any:
+    for index, (wrapper, kwargs) in enumerate(wrappers):
+        with blamed_on(f"{key}.{index}" if len(wrappers) > 1 else key, *_MISUSE):
+            env = wrapper(env, **kwargs)
+    return env
+
+
+def _resumable(vec_class: Callable[[list[EnvFactory]], VecEnv], factories: list[EnvFactory]) -> VecEnv:
+    return vec_class([lambda make=make: make_resumable(make()) for make in factories])  # type: ignore[misc]
+
+
+@blamed_on("normalize", *_MISUSE)
+def normalized(venv: VecEnv, recipe: EnvRecipe, saved: VecNormalize | None, training: bool) -> VecEnv:
+    settings, normalizer = recipe.normalize, unwrap_vec_normalize(venv)
+    if normalizer is not None:  # it is one of the entry's `vec_env_wrapper`s
+        if settings is not None:
+            raise ValueError("vec_env_wrapper already has a VecNormalize. Keep one of the two.")
+        if saved is not None:
+            vars(normalizer).update({name: vars(saved)[name] for name in vars(saved).keys() & {"obs_rms", "ret_rms"}})
+    elif saved is not None:
+        saved.set_venv(venv)
+        saved.training = settings.training if settings else True
+        venv = normalizer = saved
+    elif settings is not None:
+        arguments = settings.model_dump(exclude_unset=True, exclude_none=True)
+        arguments.setdefault("gamma", recipe.gamma)
+        venv = normalizer = (TaskNormalize if recipe.tasks else VecNormalize)(venv, **arguments)
+    if normalizer is not None and not training:
+        normalizer.training = normalizer.norm_reward = False
+    return venv

@@ -1,1 +1,0 @@
-"""Configs, runs, checkpoints, evaluation, loading, tuning, tracking and reports."""

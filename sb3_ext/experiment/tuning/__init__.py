@@ -1,7 +1,0 @@
-"""Optuna studies whose trials are ordinary runs."""
-
-from sb3_ext.experiment.tuning.settings import StudyError
-from sb3_ext.experiment.tuning.stored_trials import trial_config
-from sb3_ext.experiment.tuning.tuner import StudyResult, tune
-
-__all__ = ["StudyError", "StudyResult", "trial_config", "tune"]

@@ -1,0 +1,137 @@
+"""Where a study's state is kept: a SQLite file, a journal file or PostgreSQL."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import optuna
+import sqlalchemy
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
+from optuna.storages.journal import JournalFileBackend
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+
+from sb3_ext.errors import InputError
+from sb3_ext.tuning.locks import FileLocks, Locks, PostgresLocks
+from sb3_ext.tuning.settings import StudyError
+
+DEFAULT_FILE = "study.db"
+_FORMS = "sqlite:///FILE, postgresql://USER@HOST/DATABASE, or a path that ends in .db or .log"
+_JOURNAL_START = b'{"op_code":'
+_DATABASE_ERRORS = (SQLAlchemyError, optuna.exceptions.StorageInternalError)
+
+
+@dataclass(frozen=True)
+class Storage:
+    backend: BaseStorage
+    locks: Locks
+    shown: str  # without a password, and as optuna-dashboard takes it
+
+
+@contextmanager
+def open_storage(location: str | None, folder: Path, must_exist: bool = False) -> Iterator[Storage]:
+    """Optuna's own messages are kept down to warnings meanwhile."""
+    target = _parse(location or str(folder / DEFAULT_FILE))
+    shown = _shown(target)
+    if must_exist and isinstance(target, Path) and not target.is_file():
+        raise InputError(f"there is no study at {target}")
+    with ExitStack() as resources:
+        resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(max(optuna.logging.WARNING, optuna.logging.get_verbosity()))
+        try:
+            storage = Storage(*_connect(target, location, resources), shown)
+        except ImportError as error:
+            raise InputError(f"{shown} needs {error.name}: pip install 'sb3-ext[postgres]'") from None
+        except (*_DATABASE_ERRORS, OSError, ValueError, KeyError, RuntimeError) as error:
+            raise InputError(f"cannot open the storage {shown}: {_reason(error)}") from None
+        try:
+            yield storage
+        except _DATABASE_ERRORS as error:
+            raise StudyError(f"the storage {shown} failed: {_reason(error)}. The same command continues.") from None
+
+
+def _parse(location: str) -> Path | sqlalchemy.URL:
+    """No message here quotes `location`, which may hold a password in a place where we would not find it."""
+    if "://" not in location:
+        if Path(location).suffix not in (".db", ".sqlite", ".sqlite3", ".log"):
+            raise InputError(f"--storage: expected {_FORMS}")
+        return Path(location).expanduser()
+    try:
+        url = sqlalchemy.make_url(location)
+    except (ArgumentError, ValueError):
+        raise InputError(f"--storage: cannot read the URL. Expected {_FORMS}.") from None
+    if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
+        return Path(url.database or "")
+    if url.get_backend_name() not in ("postgresql", "postgres"):
+        raise InputError(f"--storage: expected {_FORMS}")
+    if location.count("@") > 1:
+        raise InputError("--storage: write an @ in a user name or password as %40")
+    if "+" not in url.drivername:  # SQLAlchemy's default is psycopg2 in 2.0, and psycopg 3 from 2.1
+        driver = "psycopg2" if find_spec("psycopg2") and not find_spec("psycopg") else "psycopg"
+        url = url.set(drivername=f"postgresql+{driver}")
+    return url.update_query_dict({"connect_timeout": "10", **url.query})
+
+
+def _shown(target: Path | sqlalchemy.URL) -> str:
+    if isinstance(target, Path):
+        return str(target) if target.suffix == ".log" else f"sqlite:///{target}"
+    return target.set(query={}).render_as_string(hide_password=True)
+
+
+def without_password(location: str) -> str:
+    """`location` for a command that is printed or stored. PostgreSQL then reads PGPASSWORD or ~/.pgpass."""
+    if isinstance(_parse(location), Path):
+        return location
+    url = sqlalchemy.make_url(location).difference_update_query(["password", "sslpassword"])
+    return str(sqlalchemy.URL.create(url.drivername, url.username, None, url.host, url.port, url.database, url.query))
+
+
+def _connect(target: Path | sqlalchemy.URL, location: str | None, resources: ExitStack) -> tuple[BaseStorage, Locks]:
+    locks: Locks
+    if isinstance(target, Path):
+        locks = resources.enter_context(closing(FileLocks(target)))
+        if target.suffix == ".log" and "://" not in (location or ""):
+            return _open_journal(target, locks), locks
+        url, options = sqlalchemy.URL.create("sqlite", database=str(target)), {"connect_args": {"timeout": 60}}
+    else:
+        resources.callback((engine := sqlalchemy.create_engine(target)).dispose)
+        locks = resources.enter_context(closing(PostgresLocks(engine)))
+        url, options = target, {"pool_pre_ping": True}  # type: ignore[dict-item]
+    with locks.holding("schema"):  # two commands that create the tables at once would both fail
+        database = RDBStorage(url.render_as_string(hide_password=False), options)
+    resources.callback(database.engine.dispose)
+    return optuna.storages.get_storage(database), locks
+
+
+def _reason(error: BaseException) -> str:
+    """The driver's own words. SQLAlchemy's add the statement."""
+    cause = getattr(error, "orig", None) or getattr(error.__cause__, "orig", None) or error
+    return str(cause).strip().partition("\n")[0]
+
+
+def _open_journal(path: Path, locks: Locks) -> JournalStorage:
+    with path.open("a+b") as file:
+        file.seek(0)
+        if not _JOURNAL_START.startswith(file.read(len(_JOURNAL_START))):
+            raise ValueError("it is not a journal of Optuna's")
+    return JournalStorage(JournalFileBackend(str(path), _JournalLock(path, locks)))  # type: ignore[arg-type]
+
+
+class _JournalLock:
+    """Optuna's own outlives a killed holder by 30 s, and leaves its half-written line to break every later read."""
+
+    def __init__(self, path: Path, locks: Locks) -> None:
+        self._path, self._locks, self._held = path, locks, ExitStack()
+
+    def acquire(self) -> bool:
+        self._held.enter_context(self._locks.holding("journal", 0.002))
+        with self._path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            if file.read(1) not in (b"", b"\n"):
+                file.seek(0)
+                file.truncate(file.read().rfind(b"\n") + 1)
+        return True
+
+    def release(self) -> None:
+        self._held.close()
