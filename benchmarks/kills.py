@@ -30,7 +30,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from benchmarks.results import Results
 from sb3_ext.cli import main
 from sb3_ext.config.documents import dump_yaml
-from sb3_ext.runs.folder import RunFolder
+from sb3_ext.storage.run_folder import RunFolder
 
 KILLS_PER_TRIAL = 2
 # Wall times, and DQN's figures about its latest batch, which a resumed run has again after its first update.

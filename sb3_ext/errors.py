@@ -1,8 +1,12 @@
-"""The errors that users see, and the wording they share."""
+"""The errors and notices that users see, and the wording they share."""
 
+import errno
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class InputError(ValueError):
@@ -44,6 +48,25 @@ class NonFiniteError(FloatingPointError):
 
 class WorkerError(RuntimeError):
     """Another process of this run raised, died or hung. The message holds its traceback."""
+
+
+def notice(message: str) -> None:
+    """Tell the user what was changed or assumed. Unless logging is configured, it goes to standard error."""
+    logging.getLogger("sb3_ext").warning("notice: %s", message)
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield `error`, then what it was raised from or while handling, and so on."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def lack_of_space(error: BaseException) -> OSError | None:
+    """Find the full disk, quota or limit on a file's size that `error` comes down to, if it does."""
+    return next((each for each in chain_of(error) if isinstance(each, OSError) and each.errno in _NO_SPACE), None)
 
 
 def process_ending(status: int) -> str:

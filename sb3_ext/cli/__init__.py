@@ -14,8 +14,7 @@ from typing import NoReturn
 
 from sb3_ext import __version__
 from sb3_ext.cli._reporting import exit_status
-from sb3_ext.errors import InputError, NonFiniteError, WorkerError
-from sb3_ext.runs.causes import lack_of_space
+from sb3_ext.errors import InputError, NonFiniteError, WorkerError, lack_of_space
 
 _DESCRIPTION = """Train, tune and evaluate Stable-Baselines3 agents.
 

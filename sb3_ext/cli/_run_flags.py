@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sb3_ext.cli._flag_kinds import ENV_MODULES, PAIRS, WHOLE
 from sb3_ext.cli._reporting import exit_status
-from sb3_ext.errors import WorkerError
-from sb3_ext.runs.causes import lack_of_space
+from sb3_ext.errors import WorkerError, lack_of_space
 
 if TYPE_CHECKING:
     from sb3_ext.config import RunConfig

@@ -39,7 +39,8 @@ def tracking_from_arguments(args: argparse.Namespace) -> "Tracking | None":
 
 
 def train_tracked(run: "Run", tracking: "Tracking | None") -> int:
-    from sb3_ext.tracking import say_how_to_sync, track
+    from sb3_ext.runs.tracker import track
+    from sb3_ext.tracking import say_how_to_sync
 
     with track(run, tracking) as tracker:
         status = train_and_report(run, writers=[tracker])

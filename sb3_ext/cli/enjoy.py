@@ -88,8 +88,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _find_run(args: argparse.Namespace) -> None:
+    from sb3_ext.errors import notice
     from sb3_ext.loading.layout import find_run
-    from sb3_ext.loading.notices import notice
 
     for flag in ("norm_reward", "custom_objects"):
         if getattr(args, flag):
@@ -107,7 +107,7 @@ def _find_run(args: argparse.Namespace) -> None:
 
 def _rendering(args: argparse.Namespace) -> dict[str, str]:
     """The env's arguments."""
-    from sb3_ext.loading.notices import notice
+    from sb3_ext.errors import notice
 
     if for_video := video_rendering(args):
         return for_video

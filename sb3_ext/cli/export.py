@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _say_what_it_observes(language: object) -> None:
-    from sb3_ext.loading.notices import notice
+    from sb3_ext.errors import notice
 
     if isinstance(language, dict) and "events" in language:
         notice("the exported model expects an env in InstructionReward, with the `language` of the run's config.yml")

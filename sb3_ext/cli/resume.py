@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     from sb3_ext.parallel.ranks import is_first_rank
     from sb3_ext.runs.run import Run
     from sb3_ext.runs.saved_runs import open_to_resume
-    from sb3_ext.tracking import recorded_tracking
+    from sb3_ext.runs.tracker import recorded_tracking
 
     folder = open_to_resume(args.run)
     record = folder.read_record()

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 
-from sb3_ext.errors import InputError
+from sb3_ext.errors import InputError, notice
 from sb3_ext.export.graph import ActingGraph
 from sb3_ext.loading import Agent
 from sb3_ext.loading.goals import joins_goal
-from sb3_ext.loading.notices import notice
 from sb3_ext.policies.distribution_checks import unchecked_distributions
 from sb3_ext.storage.atomic import atomic_write
 

@@ -9,9 +9,8 @@ from stable_baselines3.common.save_util import save_to_zip_file
 from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_ext.config.registry import keyword_parameters
-from sb3_ext.errors import InputError
+from sb3_ext.errors import InputError, notice
 from sb3_ext.loading.loader import StoredAgent
-from sb3_ext.loading.notices import notice
 from sb3_ext.rules.schedules import Clocks, Constant, ProgressSchedule, as_sb3_line, parse_schedule
 from sb3_ext.storage.atomic import atomic_write
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.loading.notices import notice
+from sb3_ext.errors import notice
 from sb3_ext.storage.attributes import restore
 from sb3_ext.storage.model_zip import SavedModel
 from sb3_ext.storage.snapshots import DamagedSnapshotError, open_snapshot

@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from sb3_ext.errors import InputError
-from sb3_ext.runs.causes import chain_of
+from sb3_ext.errors import InputError, chain_of
 
 PREFIX = "hf://"
 _ADDRESS = re.compile(r"hf://(?P<repository>[\w.-]+/[\w.-]+)(@(?P<revision>[\w.-]+))?(/(?P<path>.*))?")

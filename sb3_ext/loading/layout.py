@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from sb3_ext.errors import InputError
+from sb3_ext.errors import InputError, notice
 from sb3_ext.loading import hub
 from sb3_ext.loading.from_checkpoint import is_whole
-from sb3_ext.loading.notices import notice
-from sb3_ext.runs.folder import RECORD, STUDY_RECORD, RunFolder, env_folder_name
+from sb3_ext.storage.run_folder import RECORD, STUDY_RECORD, RunFolder, env_folder_name
 
 Checkpoint = int | Literal["last"] | None
 _CHECKPOINT = re.compile(r"(?P<prefix>.+)_(?P<steps>\d+)_steps")

@@ -15,12 +15,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, 
 
 from sb3_ext.config import EnvRecipe
 from sb3_ext.config.registry import LIBRARIES, algorithm_class, keyword_parameters
-from sb3_ext.errors import InputError
+from sb3_ext.errors import InputError, notice
 from sb3_ext.loading.agent import Agent
 from sb3_ext.loading.inference import infer_algorithm
 from sb3_ext.loading.layout import AgentFiles, Checkpoint, locate
 from sb3_ext.loading.models import explained, open_model, restore_model, spaces_for
-from sb3_ext.loading.notices import notice
 from sb3_ext.loading.stored_run import StoredRun, read_run
 from sb3_ext.loading.surroundings import Surroundings, is_atari_screen
 from sb3_ext.loading.training import read_normalizer

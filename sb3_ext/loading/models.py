@@ -17,12 +17,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.extension import Extension
 from sb3_ext.config.registry import keyword_parameters
-from sb3_ext.errors import InputError, OptionError, did_you_mean
+from sb3_ext.errors import InputError, OptionError, did_you_mean, notice
 from sb3_ext.loading.from_checkpoint import advance_model
 from sb3_ext.loading.inference import check_format
 from sb3_ext.loading.layout import AgentFiles
 from sb3_ext.loading.matching import check_spaces
-from sb3_ext.loading.notices import notice
 from sb3_ext.loading.schedules import rebuild_schedules
 from sb3_ext.loading.trust import restricted_imports
 from sb3_ext.loading.upgrades import upgrade

@@ -5,7 +5,7 @@ from typing import Any
 
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_ext.loading.notices import notice
+from sb3_ext.errors import notice
 from sb3_ext.storage.descriptions import Record
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS, SavedModel
 

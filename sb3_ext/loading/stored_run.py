@@ -9,7 +9,7 @@ from sb3_ext.config.documents import read_document
 from sb3_ext.config.registry import ALGORITHMS
 from sb3_ext.errors import InputError
 from sb3_ext.loading.layout import AgentFiles
-from sb3_ext.runs.folder import RECORD, RunFolder
+from sb3_ext.storage.run_folder import RECORD, RunFolder
 
 # `dqn-CartPole-v1.zip` is the hub's convention, `CartPole-v1.zip` the zoo's.
 _NAMED_AFTER_ENV = re.compile(

@@ -20,10 +20,9 @@ from sb3_ext.config.atari import frame_skip_fix
 from sb3_ext.config.env_ids import UnknownEnvError, bare_id, find_env, is_atari
 from sb3_ext.config.environments import build_env, normalized
 from sb3_ext.config.recipe import ENV_KEYS
-from sb3_ext.errors import InputError
+from sb3_ext.errors import InputError, notice
 from sb3_ext.loading.goals import VecJoinGoal, joins_goal
 from sb3_ext.loading.matching import check_observations
-from sb3_ext.loading.notices import notice
 from sb3_ext.loading.own_code import register_env, with_python_objects
 from sb3_ext.loading.stored_run import StoredRun
 from sb3_ext.loading.successors import AS_BEFORE, successor_of

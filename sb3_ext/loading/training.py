@@ -9,12 +9,11 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_ext.config.registry import algorithm_name, keyword_parameters
-from sb3_ext.errors import InputError
+from sb3_ext.errors import InputError, notice
 from sb3_ext.loading.from_checkpoint import advance_normalizer
 from sb3_ext.loading.inference import infer_algorithm
 from sb3_ext.loading.layout import AgentFiles, locate
 from sb3_ext.loading.models import adopt_weights, explained, open_model, spaces_for, warming_up_with_policy
-from sb3_ext.loading.notices import notice
 from sb3_ext.loading.trust import restricted_imports
 from sb3_ext.rules.choices import build_choice
 from sb3_ext.rules.distributions import DISTRIBUTIONS, ValueDistribution

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext.errors import InputError
-from sb3_ext.loading.notices import notice
+from sb3_ext.errors import InputError, notice
 from sb3_ext.storage.model_zip import SavedModel
 
 _RETIRED = (

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sb3_ext.errors import InputError
-from sb3_ext.runs.folder import RECORD, STUDY_RECORD
+from sb3_ext.storage.run_folder import RECORD, STUDY_RECORD
 
 
 class Found(NamedTuple):

@@ -16,8 +16,8 @@ from sb3_ext.reports.episodes import Episodes
 from sb3_ext.reports.finding import settings_folder
 from sb3_ext.reports.log_files import read_evaluations, read_metrics
 from sb3_ext.reports.settings import flat_settings, read_mapping
-from sb3_ext.runs.folder import METRICS, RECORD, RunFolder
 from sb3_ext.runs.metric_rows import POLICY_LOSS_KEYS, VALUE_LOSS_KEYS, is_drawable, training_return_key
+from sb3_ext.storage.run_folder import METRICS, RECORD, RunFolder
 
 RECENT_EPISODES = 100
 _ELAPSED, _STEP = "time/time_elapsed", "step"

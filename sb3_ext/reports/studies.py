@@ -8,8 +8,8 @@ from pathlib import Path
 
 from sb3_ext.errors import InputError
 from sb3_ext.reports.runs import ReportedRun
-from sb3_ext.runs.folder import STUDY_RECORD
 from sb3_ext.runs.metric_rows import is_drawable
+from sb3_ext.storage.run_folder import STUDY_RECORD
 
 NEWEST_FORMAT = 1
 

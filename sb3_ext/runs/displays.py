@@ -8,10 +8,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import KVWriter
 
 from sb3_ext.config import RunConfig
-from sb3_ext.runs.folder import RunFolder, env_folder_name, reserve_numbered
 from sb3_ext.runs.logs import ConsoleWriter, TensorBoardWriter
 from sb3_ext.runs.progress import ProgressBar
 from sb3_ext.runs.progress_plot import ProgressPlot
+from sb3_ext.storage.run_folder import RunFolder, env_folder_name, reserve_numbered
 
 _SECONDS_BETWEEN_TABLES = 5.0
 

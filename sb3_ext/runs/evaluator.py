@@ -15,9 +15,10 @@ from sb3_ext.config.environments import build_env
 from sb3_ext.config.recipe import EnvRecipe
 from sb3_ext.runs.evaluation import evaluate, manner_of_play
 from sb3_ext.runs.evaluation_results import Evaluation
-from sb3_ext.runs.folder import RunFolder
+from sb3_ext.runs.saving import save_model
 from sb3_ext.runs.scoring import task_scales
 from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.run_folder import RunFolder
 
 OnEvaluation = Callable[[int, Evaluation], bool | None]
 
@@ -43,7 +44,7 @@ class Evaluator:
         folder.follow()
         self.write_history(folder)
         if is_best:
-            folder.save_model(self._model, folder.best_model)
+            save_model(self._model, folder, folder.best_model)
         if self._settings.verbose > 0:
             returns = ", ".join(
                 f"{name} {each.mean_return:.2f}" for name, each in (result.tasks or {"return": result}).items()
@@ -55,7 +56,7 @@ class Evaluator:
         """On episodes that no periodic evaluation has played."""
         if not self.history:
             folder.follow()
-            folder.save_model(self._model, folder.best_model)
+            save_model(self._model, folder, folder.best_model)
         return self._evaluate("final")
 
     def _evaluate(self, section: str) -> Evaluation:

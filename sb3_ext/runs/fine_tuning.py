@@ -23,10 +23,9 @@ from sb3_ext.config.names import import_class, resolve_names
 from sb3_ext.config.plain_data import plain
 from sb3_ext.config.recipe import Call, Normalization
 from sb3_ext.config.registry import LIBRARIES, algorithm_name, keyword_parameters
-from sb3_ext.errors import InputError, OptionError
+from sb3_ext.errors import InputError, OptionError, notice
 from sb3_ext.language.events import event_set
 from sb3_ext.loading.loader import StoredAgent, open_agent, was_normalized
-from sb3_ext.loading.notices import notice
 from sb3_ext.loading.own_code import with_python_objects
 from sb3_ext.loading.successors import AS_BEFORE, successor_of
 from sb3_ext.loading.training import PLAIN_NETWORK, network_options

@@ -17,7 +17,7 @@ from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, TensorB
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.errors import InputError
-from sb3_ext.runs.folder import RunFolder
+from sb3_ext.storage.run_folder import RunFolder
 
 Excluded = dict[str, tuple[str, ...]]
 

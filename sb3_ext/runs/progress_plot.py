@@ -8,10 +8,10 @@ from typing import Any
 
 from stable_baselines3.common.logger import KVWriter
 
-from sb3_ext.runs.folder import FolderGoneError, RunFolder
 from sb3_ext.runs.metric_rows import VALUE_LOSS_KEYS, is_drawable, metric_rows, training_return_key
 from sb3_ext.runs.sketch import Panel, Point, sketch
 from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.run_folder import FolderGoneError, RunFolder
 
 PROGRESS_PLOT = "progress.png"
 _SECONDS_BETWEEN_DRAWINGS = 10.0

@@ -9,7 +9,7 @@ from sb3_ext.algorithms.ppo import PPO
 from sb3_ext.config import RunConfig
 from sb3_ext.config.documents import dump_yaml
 from sb3_ext.parallel.ranks import join_ranks, n_ranks, refuse_ranks
-from sb3_ext.runs.folder import RunFolder, shell_path
+from sb3_ext.storage.run_folder import RunFolder, shell_path
 
 logger = logging.getLogger("sb3_ext")
 

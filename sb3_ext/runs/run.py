@@ -34,14 +34,15 @@ from sb3_ext.runs.displays import displays, log_interval
 from sb3_ext.runs.evaluation_results import Evaluation
 from sb3_ext.runs.evaluator import Evaluator, OnEvaluation
 from sb3_ext.runs.fine_tuning import fitted_to_agent
-from sb3_ext.runs.folder import FolderGoneError, RunFolder, now
 from sb3_ext.runs.logs import LogFiles, MetricsWriter, check_tensorboard
 from sb3_ext.runs.models import adopt_replay_buffer, build_model, training_env, uses_async_workers
 from sb3_ext.runs.replay_flags import check_replay_flags, preload_replay, save_replay
 from sb3_ext.runs.saved_runs import fine_tuning_command, open_to_resume, refuse_links, saved_config
+from sb3_ext.runs.saving import describe_run, now, reserve_folder, save_model
 from sb3_ext.storage.imports import import_modules
 from sb3_ext.storage.locks import lock_folder
 from sb3_ext.storage.randomness import global_random_state, set_global_random_state
+from sb3_ext.storage.run_folder import FolderGoneError, RunFolder
 
 logger = logging.getLogger("sb3_ext")
 
@@ -71,7 +72,7 @@ class Run:
                 self._build()
                 self.folder = ranks.first_ranks_folder(self._claim(folder) if is_first_rank() else None)
             if is_first_rank():
-                self.folder.hold()
+                self.folder.remember_identity()
             self._resources = self._resources.pop_all()
 
     @classmethod
@@ -135,12 +136,12 @@ class Run:
     def _claim(self, path: str | Path | RunFolder | None) -> RunFolder:
         if isinstance(path, RunFolder):
             return path
-        folder = RunFolder.reserve(self.config) if path is None else RunFolder(Path(path), self.config.env)
+        folder = reserve_folder(self.config) if path is None else RunFolder(Path(path), self.config.env)
         folder.path.mkdir(parents=True, exist_ok=True)
         self._resources.callback(lock_folder(folder.path).release)
         if checkpoints_in(folder.checkpoints):
             raise InputError(f"{folder.path} already holds a run. Resume it, or choose another folder.")
-        folder.describe(self.config)
+        describe_run(self.config, folder)
         return folder
 
     def train(
@@ -158,7 +159,7 @@ class Run:
             callback = self._connect([guard, *self._callbacks, *callbacks], list(writers), on_evaluation)
             with self._recording_the_outcome(guard):
                 if self._is_new and self.config.settings.checkpoints:
-                    self.folder.save_model(self.model, self.folder.first_model)
+                    save_model(self.model, self.folder, self.folder.first_model)
                 set_global_random_state(self._random_state)
                 self.model.learn(self.budget, callback=callback, **self._learn_arguments)
                 return self._finish()
@@ -264,11 +265,11 @@ class Run:
 
     def _save_numbered_model(self) -> None:
         self.folder.follow()
-        self.folder.save_model(self.model, self.folder.model_at(self.model.num_timesteps))
+        save_model(self.model, self.folder, self.folder.model_at(self.model.num_timesteps))
 
     def _save_final_model(self) -> None:
         self.folder.follow()
-        self.folder.save_model(self.model, self.folder.final_model)
+        save_model(self.model, self.folder, self.folder.final_model)
         save_replay(self.model, self.config.settings, self.folder.path)
 
     def _record(self, status: str, **fields: Any) -> None:

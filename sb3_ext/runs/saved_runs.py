@@ -18,10 +18,10 @@ from sb3_ext.loading.own_code import refuse_own_modules, register_env, with_pyth
 from sb3_ext.loading.stored_run import StoredRun, own_sources, read_run
 from sb3_ext.loading.trust import restricted_imports, vet_run
 from sb3_ext.runs.displays import claimed_tensorboard_folder
-from sb3_ext.runs.folder import RECORD, STUDY_RECORD, RunFolder, shell_path
 from sb3_ext.runs.ranks import resume_command
 from sb3_ext.storage.imports import import_modules
 from sb3_ext.storage.known import UntrustedError
+from sb3_ext.storage.run_folder import RECORD, STUDY_RECORD, RunFolder, shell_path
 
 logger = logging.getLogger("sb3_ext")
 

@@ -1,20 +1,89 @@
-"""A run's model as a zip that SB3's own `load` opens too, as it opens the zoo's.
-
-SB3 takes a schedule only as a callable, builds the network from `policy_kwargs` alone, and refuses a state dict that it
-has no module for.
-"""
+"""Writes a run's folder: its config, its record and its models."""
 
 import io
+import pickle
+import shlex
+import subprocess
+import sys
+import uuid
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from platform import python_version
 from typing import Any
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+import sb3_ext
 from sb3_ext.algorithms.extension import Extension
+from sb3_ext.config import RunConfig
+from sb3_ext.config.documents import dump_yaml
+from sb3_ext.config.env_ids import own_module
 from sb3_ext.rules.schedules import Clocks, callable_for_sb3
+from sb3_ext.storage.atomic import atomic_write
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS, TARGET_COUNTERS
+from sb3_ext.storage.run_folder import FORMAT, RunFolder, env_folder_name, reserve_numbered, without_passwords
+
+
+def reserve_folder(config: RunConfig) -> RunFolder:
+    """Create the next free `<log folder>/<algo>/<env>_<n>`."""
+    path = reserve_numbered(Path(config.settings.log_folder, config.algo_name), env_folder_name(config.env))
+    if config.settings.uuid:
+        path = path.rename(path.with_name(f"{path.name}_{uuid.uuid4()}"))
+    return RunFolder(path, config.env)
+
+
+def describe_run(config: RunConfig, folder: RunFolder) -> None:
+    """Write what the run is. `run.json` comes last: a folder that has it can be resumed."""
+    flags: dict[str, object] = {"algo": config.algo, "env": config.env, "conf_file": config.conf_file}
+    flags |= {"n_timesteps": config.n_timesteps, "env_kwargs": config.hyperparams.get("env_kwargs") or None}
+    texts = {
+        "config.yml": dump_yaml(config.hyperparams),
+        "args.yml": dump_yaml(flags | dict(config.settings)),
+        "command.txt": without_passwords(shlex.join(sys.argv)) + "\n",
+    }
+    for name, text in texts.items():
+        with atomic_write(folder.settings_folder / name) as file:
+            file.write(text.encode(errors="backslashreplace"))  # an argument may hold bytes that are not text
+    record = {"format": FORMAT, "status": "running", "algo": config.algo, "env": config.env}
+    record |= {"seed": config.settings.seed, "n_timesteps": config.n_timesteps, "timesteps": 0, "started": now()}
+    if module := own_module(config.env):
+        record["env_module"] = module
+    folder.write_record(record | {"versions": _versions(), "git_commit": _git_commit()})
+
+
+def now() -> str:
+    """Give the time as `run.json` records it."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _versions() -> dict[str, str]:
+    libraries = ("stable-baselines3", "sb3-contrib", "gymnasium", "torch", "numpy")
+    return {"python": python_version(), "sb3-ext": sb3_ext.__version__} | {name: version(name) for name in libraries}
+
+
+def _git_commit() -> str | None:
+    """Find the commit of the working directory, where the user's envs and configs are likely to be."""
+    with suppress(OSError, subprocess.SubprocessError):
+        git = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, check=True, text=True, timeout=5)
+        return git.stdout.strip()
+    return None
+
+
+def save_model(model: BaseAlgorithm, folder: RunFolder, path: Path) -> None:
+    """Write `model` to `path`, together with its `VecNormalize` statistics of this moment."""
+    if (normalizer := model.get_vec_normalize_env()) is not None:
+        # Until there is a final model, the zoo's `enjoy` needs some statistics under the final name.
+        stand_in = [] if folder.final_model.exists() else [folder.normalizer_of(folder.final_model)]
+        for statistics in {folder.normalizer_of(path), *stand_in}:
+            with atomic_write(statistics) as file:
+                pickle.dump(normalizer, file)
+    with atomic_write(path) as file:
+        write_model(model, file)
 
 
 def write_model(model: BaseAlgorithm, file: io.BufferedIOBase) -> None:

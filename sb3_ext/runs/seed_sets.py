@@ -18,9 +18,10 @@ from sb3_ext.runs.aggregates import AGGREGATES
 from sb3_ext.runs.execution import Job, Outcome, Pool, Worker
 from sb3_ext.runs.execution.rehearsal import rehearse
 from sb3_ext.runs.fine_tuning import fitted_to_agent
-from sb3_ext.runs.folder import RunFolder, env_folder_name
 from sb3_ext.runs.ranks import resume_command
 from sb3_ext.runs.saved_runs import needs_trust
+from sb3_ext.runs.saving import reserve_folder
+from sb3_ext.storage.run_folder import RunFolder, env_folder_name
 from sb3_ext.tracking import Session, Tracking, as_group, say_how_to_sync
 
 
@@ -56,7 +57,7 @@ def train_seeds(
 
     def train(worker: Worker, seed: int) -> None:
         with in_order:
-            folders.append(folder := RunFolder.reserve(config).path)
+            folders.append(folder := reserve_folder(config).path)
             if config.settings.verbose > 0:
                 print(f"seed {seed}: {config.n_timesteps:,} steps in {folder}", flush=True)
         outcome = pool.run_with_retry(worker, Job(shared.with_settings(seed=seed), folder, of_each))

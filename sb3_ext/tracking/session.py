@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sb3_ext.runs.folder import shell_path
+from sb3_ext.storage.run_folder import shell_path
 from sb3_ext.tracking.settings import Tracking
 from sb3_ext.tracking.starting import open_run, start_run
 

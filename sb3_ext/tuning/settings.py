@@ -10,7 +10,7 @@ from sb3_ext.config import RunConfig
 from sb3_ext.config.kinds import Count, Positive, Whole, validate_flags
 from sb3_ext.config.settings import PathText
 from sb3_ext.errors import InputError
-from sb3_ext.runs.folder import env_folder_name
+from sb3_ext.storage.run_folder import env_folder_name
 
 _LEAST_EVALUATIONS = 4
 _LEAST_FOR_WILCOXON = 5  # four seeds are the fewest that can reach p < 0.1, and pruning after the last saves nothing

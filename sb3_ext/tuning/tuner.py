@@ -13,14 +13,13 @@ from typing import Any
 from optuna.trial import FrozenTrial
 
 from sb3_ext.config import RunConfig
-from sb3_ext.errors import InputError
-from sb3_ext.runs.causes import lack_of_space
+from sb3_ext.errors import InputError, lack_of_space
 from sb3_ext.runs.execution import Pool
 from sb3_ext.runs.execution.jobs import no_space_message
 from sb3_ext.runs.execution.rehearsal import rehearse
 from sb3_ext.runs.fine_tuning import with_agents_settings_pinned
-from sb3_ext.runs.folder import STUDY_RECORD
 from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.run_folder import STUDY_RECORD
 from sb3_ext.tracking import Tracking, say_how_to_sync
 from sb3_ext.tuning.best import finalist_table, write_best
 from sb3_ext.tuning.finalists import Finalist, rank_finalists

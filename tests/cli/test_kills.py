@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import kills
 from sb3_ext.cli import main
-from sb3_ext.runs.folder import RunFolder
+from sb3_ext.storage.run_folder import RunFolder
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 

@@ -16,7 +16,7 @@ from sb3_ext.cli import main
 from sb3_ext.config.recipe import EnvRecipe
 from sb3_ext.parallel import worker_env
 from sb3_ext.runs import worker_envs
-from sb3_ext.runs.folder import RunFolder
+from sb3_ext.storage.run_folder import RunFolder
 from tests.toys import SMALL, OnStep, noise_env
 
 ROOT = Path(__file__).parents[2]

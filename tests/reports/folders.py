@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import numpy as np
 
 from sb3_ext.config.documents import dump_yaml
-from sb3_ext.runs.folder import env_folder_name
+from sb3_ext.storage.run_folder import env_folder_name
 
 
 def write_monitor(path, returns, length=10):

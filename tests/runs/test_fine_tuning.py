@@ -15,6 +15,7 @@ from sb3_ext.errors import InputError
 from sb3_ext.runs.evaluation import evaluate
 from sb3_ext.runs.fine_tuning import with_agents_settings_pinned
 from sb3_ext.runs.run import Run
+from sb3_ext.runs.saving import save_model
 from sb3_ext.tuning.space_fitting import fit_space
 from tests.loading.conftest import ZOO
 from tests.runs import toy_envs
@@ -55,7 +56,7 @@ def play(source, steps=12):
 
 def with_no_update(config):
     run = Run(config)
-    run.folder.save_model(run.model, run.folder.final_model)
+    save_model(run.model, run.folder, run.folder.final_model)
     run.close()
     return run
 

@@ -11,11 +11,11 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_ext.config import load_config
 from sb3_ext.runs import progress_plot
-from sb3_ext.runs.folder import RunFolder
 from sb3_ext.runs.logs import MetricsWriter
 from sb3_ext.runs.progress_plot import BinnedSeries, ProgressPlot
 from sb3_ext.runs.run import Run
 from sb3_ext.runs.sketch import Panel, sketch
+from sb3_ext.storage.run_folder import RunFolder
 
 
 @pytest.fixture

@@ -20,8 +20,8 @@ from sb3_ext.cli import main
 from sb3_ext.config import load_config
 from sb3_ext.config.documents import dump_yaml
 from sb3_ext.errors import InputError
-from sb3_ext.runs.folder import RunFolder
 from sb3_ext.runs.run import Run
+from sb3_ext.storage.run_folder import RunFolder
 from tests.runs import toy_envs
 
 TINY = {"n_timesteps": 192, "policy_kwargs": {"net_arch": [8]}}

@@ -16,8 +16,8 @@ from sb3_ext.cli import main
 from sb3_ext.config import load_config
 from sb3_ext.config.registry import ALGORITHMS
 from sb3_ext.errors import NonFiniteError
-from sb3_ext.runs.folder import RunFolder, reserve_numbered
 from sb3_ext.runs.run import Run
+from sb3_ext.storage.run_folder import RunFolder, reserve_numbered
 from tests.runs import toy_envs
 
 WALK = "toy/Walk-v0"

@@ -3,8 +3,8 @@ import pytest
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_ext.cli import main
-from sb3_ext.runs.folder import RunFolder
 from sb3_ext.runs.seed_sets import train_seeds
+from sb3_ext.storage.run_folder import RunFolder
 from tests.tuning.studies import PAID, breaking, entry_file, paid
 
 

@@ -21,8 +21,9 @@ from wandb.util import get_core_path
 import sb3_ext
 from sb3_ext.cli import main
 from sb3_ext.errors import InputError
-from sb3_ext.runs.folder import RunFolder
-from sb3_ext.tracking import Session, Tracking, recorded_tracking, starting
+from sb3_ext.runs.tracker import recorded_tracking
+from sb3_ext.storage.run_folder import RunFolder
+from sb3_ext.tracking import Session, Tracking, starting
 from tests.tuning.studies import PAID, breaking, entry_file
 
 

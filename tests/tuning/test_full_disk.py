@@ -12,7 +12,7 @@ from optuna.storages import RDBStorage
 from optuna.storages.journal import JournalFileBackend
 
 from sb3_ext.cli import main
-from sb3_ext.runs.folder import RunFolder
+from sb3_ext.storage.run_folder import RunFolder
 from sb3_ext.tuning import StudyError, tune
 from tests.tuning.studies import PAID, QUICK, breaking, entry_file, outcomes, paid, stored_trials
 

@@ -7,8 +7,8 @@ import sqlalchemy
 
 from sb3_ext.cli import main
 from sb3_ext.runs.execution.ray_cluster import ray_session
-from sb3_ext.runs.folder import RunFolder
 from sb3_ext.runs.seed_sets import train_seeds
+from sb3_ext.storage.run_folder import RunFolder
 from tests.tuning.studies import PAID, breaking, entry_file, outcomes, paid, stored_trials
 
 pytest.importorskip("ray")

@@ -12,8 +12,8 @@ from sb3_ext.cli import main
 from sb3_ext.config import load_config
 from sb3_ext.config.documents import dump_yaml, read_document
 from sb3_ext.errors import InputError
-from sb3_ext.runs.folder import RunFolder
 from sb3_ext.runs.run import Run
+from sb3_ext.storage.run_folder import RunFolder
 from sb3_ext.tuning import StudyError, trial_config, tune
 from tests.tuning.studies import (
     PAID,

@@ -17,11 +17,11 @@ from sb3_ext.config.environments import build_env
 from sb3_ext.config.plain_data import plain
 from sb3_ext.errors import InputError
 from sb3_ext.runs.evaluation import evaluate, manner_of_play
-from sb3_ext.runs.folder import RunFolder, env_folder_name
 from sb3_ext.runs.run import Run
 from sb3_ext.runs.scoring import task_scales
 from sb3_ext.runs.video import recorded
 from sb3_ext.storage.randomness import separate_randomness
+from sb3_ext.storage.run_folder import RunFolder, env_folder_name
 from sb3_ext.tracking.session import Session
 from sb3_ext.tracking.settings import LONGEST_JOB_TYPE, Tracking, as_group
 from sb3_ext.tracking.writer import WandbWriter, weights_of
