@@ -41,8 +41,8 @@ if TYPE_CHECKING:
     from sb3_ext.language.reward import LanguageReward as LanguageReward
     from sb3_ext.loading import load as load
     from sb3_ext.networks.small_cnn import SmallCNN as SmallCNN
-    from sb3_ext.parallel.worker_env import WorkerVecEnv as WorkerVecEnv
     from sb3_ext.policies.dqn import DQNPolicy as DQNPolicy
+    from sb3_ext.processes.worker_env import WorkerVecEnv as WorkerVecEnv
     from sb3_ext.replay.samplers import Sampler as Sampler
     from sb3_ext.reports import report as report
     from sb3_ext.rules.distributions import ValueDistribution as ValueDistribution
@@ -75,7 +75,7 @@ _EXPORTS = {
     "PPO": "sb3_ext.algorithms.ppo",
     "make_multitask_env": "sb3_ext.envs.multitask",
     "TaskNormalize": "sb3_ext.envs.task_normalize",
-    "WorkerVecEnv": "sb3_ext.parallel.worker_env",
+    "WorkerVecEnv": "sb3_ext.processes.worker_env",
     "AleVecEnv": "sb3_ext.envs.ale_vec_env",
     "SmallCNN": "sb3_ext.networks.small_cnn",
     "PotentialShaping": "sb3_ext.envs.shaping",

@@ -19,7 +19,7 @@ from sb3_ext.parallel.actors import Actors
 from sb3_ext.parallel.collectors import Behaviour, CentralInference, Collector, normalize_steps
 from sb3_ext.parallel.modes import ActorsMode, steps_envs_apart
 from sb3_ext.parallel.seats import Step
-from sb3_ext.parallel.worker_env import WorkerVecEnv, joined
+from sb3_ext.processes.worker_env import WorkerVecEnv, joined
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.rules.choices import Choice
 

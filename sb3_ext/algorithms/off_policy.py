@@ -18,7 +18,7 @@ from sb3_ext.algorithms.extension import Extension, read_parameters
 from sb3_ext.algorithms.replay_files import ReplayFiles
 from sb3_ext.algorithms.target_networks import TargetNetworks
 from sb3_ext.errors import OptionError, asserted_by_sb3
-from sb3_ext.parallel.ranks import refuse_ranks
+from sb3_ext.processes.ranks import refuse_ranks
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.replay.samplers import Sampler, parse_replay

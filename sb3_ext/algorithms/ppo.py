@@ -24,7 +24,7 @@ from sb3_ext.engine.fused_ppo import FusedPPOEngine
 from sb3_ext.engine.optimizing import non_finite
 from sb3_ext.engine.torch_ppo import MEASURES, PPOObjective, TorchPPOEngine
 from sb3_ext.errors import OptionError, asserted_by_sb3
-from sb3_ext.parallel.ranks import Ranks, in_lockstep, is_first_rank, join_ranks, n_ranks, own_rank
+from sb3_ext.processes.ranks import Ranks, is_first_rank, join_ranks, own_rank
 from sb3_ext.rules.choices import validated
 from sb3_ext.rules.schedules import ScheduleSpec, parse_schedule
 
@@ -166,8 +166,8 @@ class PPO(EngineChoice, sb3.PPO):
         progress_bar: bool = False,
     ) -> Self:
         with ExitStack() as contexts:
-            if n_ranks() > 1:
-                callback, progress_bar = contexts.enter_context(in_lockstep(self, callback, progress_bar)), False
+            if ranks := join_ranks():
+                callback, progress_bar = contexts.enter_context(ranks.learning(self, callback, progress_bar)), False
             contexts.enter_context(self._learning(has_callbacks=callback is not None or progress_bar))
             return super().learn(
                 total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
@@ -201,7 +201,7 @@ class PPO(EngineChoice, sb3.PPO):
 
     def train(self) -> None:
         self._update_learning_rate(self.policy.optimizer)
-        engine, ranks = self._training_engine(), join_ranks() if n_ranks() > 1 else None
+        engine, ranks = self._training_engine(), join_ranks()
         objective, epochs = self._joint_objective(ranks) if ranks else self._objective(), []
         for epoch in islice(engine.epochs(self.rollout_buffer, self.batch_size, objective, ranks), self.n_epochs):
             if not np.isfinite(epoch.measures[:, -1]).all():

@@ -6,7 +6,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from sb3_ext.parallel.ranks import n_ranks
+from sb3_ext.processes.ranks import n_ranks
 
 
 class LightCallback(BaseCallback):

@@ -67,7 +67,7 @@ def config_from_arguments(args: argparse.Namespace, for_study: bool = True) -> "
     from sb3_ext.config import RunSettings, load_config
     from sb3_ext.config.env_ids import UnknownEnvError
     from sb3_ext.config.overrides import parse_assignments
-    from sb3_ext.parallel.ranks import refuse_ranks
+    from sb3_ext.processes.ranks import refuse_ranks
 
     if for_study:
         refuse_ranks("a study")
@@ -100,7 +100,7 @@ def _agents_missing_modules(args: argparse.Namespace) -> list[str]:
 def train_and_report(run: "Run", **train_arguments: Any) -> int:
     """Train, say how it ended, and return the exit status."""
     from sb3_ext.config.language import InstructionConfig
-    from sb3_ext.parallel.ranks import is_first_rank, n_ranks
+    from sb3_ext.processes.ranks import is_first_rank, n_ranks
 
     if not is_first_rank():
         run.train()
@@ -134,7 +134,7 @@ def train_and_report(run: "Run", **train_arguments: Any) -> int:
 
 
 def _resume_hint(run: "Run") -> str:
-    from sb3_ext.parallel.ranks import n_ranks
+    from sb3_ext.processes.ranks import n_ranks
     from sb3_ext.runs.ranks import resume_command
     from sb3_ext.runs.saved_runs import needs_trust
 

@@ -15,9 +15,9 @@ from sb3_ext.parallel.collectors import Behaviour, Collector
 from sb3_ext.parallel.modes import ActorsMode
 from sb3_ext.parallel.seats import Seat, Step, choose_actions, take_step
 from sb3_ext.parallel.sharing import WeightBoard, packed, unpacked
-from sb3_ext.parallel.worker_env import Hosted, WorkerVecEnv
-from sb3_ext.parallel.workers import SECONDS_TO_START
 from sb3_ext.policies.explorer import Explorer
+from sb3_ext.processes.worker_env import Hosted, WorkerVecEnv
+from sb3_ext.processes.workers import SECONDS_TO_START
 from sb3_ext.rules.losses import Huber
 
 

@@ -15,8 +15,8 @@ from torch import nn
 from sb3_ext.envs.batches import rows
 from sb3_ext.networks.action_layout import ActionLayout
 from sb3_ext.parallel.seats import Seat, Step, choose_actions, present_masks, take_step
-from sb3_ext.parallel.worker_env import WorkerVecEnv
 from sb3_ext.policies.explorer import Explorer
+from sb3_ext.processes.worker_env import WorkerVecEnv
 
 
 @dataclass

@@ -16,7 +16,7 @@ from sb3_ext.engine.watch import Watch
 from sb3_ext.errors import NonFiniteError, WorkerError
 from sb3_ext.parallel.modes import HogwildMode
 from sb3_ext.parallel.sharing import packed, saved_tensors, unpacked
-from sb3_ext.parallel.workers import DEFAULT_TIMEOUT, Workers
+from sb3_ext.processes.workers import DEFAULT_TIMEOUT, Workers
 from sb3_ext.replay.batch import Batch
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from sb3_ext.envs.masks import masks_after_step, no_legal_action, read_masks
 from sb3_ext.networks.action_layout import ActionLayout
-from sb3_ext.parallel.worker_env import Hosted, joined
 from sb3_ext.policies.explorer import Explorer
+from sb3_ext.processes.worker_env import Hosted, joined
 
 
 class Outcome(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from sb3_ext.algorithms.ppo import PPO
 from sb3_ext.config import RunConfig
 from sb3_ext.config.documents import dump_yaml
-from sb3_ext.parallel.ranks import join_ranks, n_ranks, refuse_ranks
+from sb3_ext.processes.ranks import join_ranks, n_ranks, refuse_ranks
 from sb3_ext.storage.run_folder import RunFolder, shell_path
 
 logger = logging.getLogger("sb3_ext")
@@ -23,6 +23,7 @@ def built_by_all_ranks(config: RunConfig) -> Iterator[RunConfig]:
     if not issubclass(config.algorithm, PPO):
         refuse_ranks(config.algo)
     ranks = join_ranks()
+    assert ranks is not None
     with ranks.failing_together():
         ranks.require_same(
             {"the env": config.env} | {k: dump_yaml({k: v}).strip() for k, v in config.hyperparams.items()}
@@ -31,7 +32,7 @@ def built_by_all_ranks(config: RunConfig) -> Iterator[RunConfig]:
 
 
 def first_ranks_folder(own: RunFolder | None) -> RunFolder:
-    folder = join_ranks().from_first(own) if n_ranks() > 1 else own
+    folder = ranks.from_first(own) if (ranks := join_ranks()) else own
     assert folder is not None
     return folder
 

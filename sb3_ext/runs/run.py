@@ -27,7 +27,7 @@ from sb3_ext.config.language import LanguageConfig
 from sb3_ext.config.registry import algorithm_name
 from sb3_ext.errors import BrokenEnvError, InputError, NonFiniteError, WorkerError
 from sb3_ext.loading.trust import restricted_imports
-from sb3_ext.parallel.ranks import is_first_rank, n_ranks
+from sb3_ext.processes.ranks import is_first_rank, n_ranks
 from sb3_ext.runs import ranks
 from sb3_ext.runs.ars_workers import CandidateWorkers
 from sb3_ext.runs.displays import displays, log_interval

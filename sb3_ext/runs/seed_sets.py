@@ -13,7 +13,7 @@ from typing import NamedTuple
 from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.config import RunConfig
 from sb3_ext.errors import InputError
-from sb3_ext.parallel.ranks import refuse_ranks
+from sb3_ext.processes.ranks import refuse_ranks
 from sb3_ext.runs.aggregates import AGGREGATES
 from sb3_ext.runs.execution import Job, Outcome, Pool, Worker
 from sb3_ext.runs.execution.rehearsal import rehearse

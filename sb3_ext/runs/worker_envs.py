@@ -14,8 +14,8 @@ from sb3_ext.config.environments import build_env, normalized
 from sb3_ext.config.recipe import EnvRecipe
 from sb3_ext.errors import OptionError
 from sb3_ext.parallel.modes import parse_mode
-from sb3_ext.parallel.worker_env import WorkerVecEnv
-from sb3_ext.parallel.workers import DEFAULT_TIMEOUT
+from sb3_ext.processes.worker_env import WorkerVecEnv
+from sb3_ext.processes.workers import DEFAULT_TIMEOUT
 
 
 def build_worker_env(config: RunConfig, saved_normalizer: VecNormalize | None) -> VecEnv:

@@ -17,8 +17,9 @@ import sb3_ext
 from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.callbacks.signals import Interrupted
 from sb3_ext.errors import InputError, OptionError, WorkerError
-from sb3_ext.parallel import hogwild, worker_env, workers
+from sb3_ext.parallel import hogwild
 from sb3_ext.parallel.actors import epsilon_exponents
+from sb3_ext.processes import worker_env, workers
 from sb3_ext.replay.frames import FrameStorage
 from tests.algorithms.small_models import NormalisedFeatures
 from tests.parallel.unruly import Counting
@@ -32,7 +33,7 @@ apart = pytest.mark.parametrize("mode", MODES, ids=["workers", "actors"])
 def processes():
     pool = workers.Workers([dict] * 2, "worker", timeout=60)
     yield pool
-    pool._kill()
+    pool.kill()
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ import sb3_ext
 from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.cli import main
 from sb3_ext.config.recipe import EnvRecipe
-from sb3_ext.parallel import worker_env
+from sb3_ext.processes import worker_env
 from sb3_ext.runs import worker_envs
 from sb3_ext.storage.run_folder import RunFolder
 from tests.toys import SMALL, OnStep, noise_env

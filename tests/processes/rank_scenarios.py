@@ -161,7 +161,7 @@ def _record(line):
 
 
 def faulty(kind):
-    return f"{TRAIN} env_wrapper:" + repr({"tests.parallel.rank_scenarios.Fault": {"kind": kind}}).replace(" ", "")
+    return f"{TRAIN} env_wrapper:" + repr({"tests.processes.rank_scenarios.Fault": {"kind": kind}}).replace(" ", "")
 
 
 def hanging():

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from sb3_ext.envs.lean import make_lean, record_final_masks
 from sb3_ext.envs.probing import offers
 from sb3_ext.errors import InputError
-from sb3_ext.parallel.workers import DEFAULT_TIMEOUT, Workers
+from sb3_ext.processes.workers import DEFAULT_TIMEOUT, Workers
 from sb3_ext.rules.choices import Positive, validated
 
 

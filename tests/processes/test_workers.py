@@ -1,4 +1,4 @@
-"""The pool itself. Its processes are forked here, which takes no time; test_failures.py spawns them."""
+"""The pool itself. Its processes are forked here, which takes no time; the tests of failing runs spawn them."""
 
 import errno
 import multiprocessing
@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 from sb3_ext.errors import WorkerError
-from sb3_ext.parallel import serving, workers
+from sb3_ext.processes import process, workers
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="forks"),
@@ -32,7 +32,7 @@ def start(monkeypatch):
 
     yield start
     for pool in pools:
-        pool._kill()
+        pool.kill()
 
 
 def echo(_, value=None):
@@ -74,7 +74,7 @@ def test_waiting_for_a_slow_worker_hides_no_failure_of_another(wait, failure, me
 
 @pytest.mark.parametrize("direction", ["request", "answer"])
 def test_a_worker_that_freezes_halfway_through_a_message_counts_as_hung(direction, start, monkeypatch):
-    monkeypatch.setattr(workers, "_SECONDS_TO_END", 0)
+    monkeypatch.setattr(process, "SECONDS_TO_END", 0)
     pool = start(1)
     [worker] = pool._workers
     if direction == "answer":
@@ -114,7 +114,8 @@ def test_an_interrupted_transfer_ends_the_workers_and_leaves_no_answer_out_of_tu
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_worker_outlasts_a_signal_while_it_starts(number, start, monkeypatch):
-    monkeypatch.setattr(workers, "serve", lambda *lines: (signal.raise_signal(number), serving.serve(*lines)))
+    main = process._attached_main
+    monkeypatch.setattr(process, "_attached_main", lambda *given: (signal.raise_signal(number), main(*given)))
     pool = start(1)
     assert pool.call(0, blocked_signals) == blocked_signals(None) == set()
 
@@ -134,4 +135,4 @@ def test_closing_ends_every_worker_where_a_lines_options_are_refused(start, monk
     monkeypatch.setattr(socket.socket, "setsockopt", refuse)
     pool.close()
     assert pool.is_closed
-    assert not any(process.is_alive() for process in processes)
+    assert not any(each.is_alive() for each in processes)

@@ -18,8 +18,8 @@ import sb3_ext
 from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.cli import main
 from sb3_ext.engine.peers import jointly_standardized
-from sb3_ext.parallel.ranks.moments import Moments, merged
-from tests.parallel.rank_scenarios import ROLLOUT, ROOT, SMALL, UPDATES, flat_weights, small_ppo
+from sb3_ext.processes.rank_sync import Moments, merged
+from tests.processes.rank_scenarios import ROLLOUT, ROOT, SMALL, UPDATES, flat_weights, small_ppo
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the ranks fork"),
@@ -32,7 +32,7 @@ def launch(tmp_path_factory):
     """Starting the ranks is most of the cost, so one launch serves many tests. It ends with a rank that is killed."""
     folder = tmp_path_factory.mktemp("ranks")
     torchrun = [sys.executable, ROOT / "benchmarks/loopback_torchrun.py", "--nproc-per-node=2"]
-    command, variables = [*torchrun, "-m", "tests.parallel.rank_scenarios"], os.environ | {"PYTHONPATH": str(ROOT)}
+    command, variables = [*torchrun, "-m", "tests.processes.rank_scenarios"], os.environ | {"PYTHONPATH": str(ROOT)}
     process = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=600)
     assert (folder / "rank-0.pkl").exists() and (folder / "rank-1.pkl").exists(), process.stderr
     first, second = (pickle.loads((folder / f"rank-{rank}.pkl").read_bytes()) for rank in (0, 1))

@@ -1,0 +1,1 @@
+"""Every process that sb3-ext starts, and the ranks that `torchrun` starts for it."""
