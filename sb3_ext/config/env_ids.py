@@ -10,7 +10,6 @@ from importlib import import_module
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from sb3_ext.envs.vector import envpool_ids
 from sb3_ext.envs.zoo_envs import register_velocity_masked_envs
 from sb3_ext.errors import InputError, did_you_mean
 from sb3_ext.storage.imports import import_object
@@ -62,6 +61,8 @@ def register_for_backend(env_id: str, entry: object) -> None:
     try:
         find_env(bare_id(env_id))
     except UnknownEnvError:
+        from sb3_ext.envs.vector import envpool_ids  # it imports torch, which a report does without
+
         if env_id in envpool_ids():
             with warnings.catch_warnings(action="ignore"):  # that Gymnasium has other versions of it
                 gymnasium.register(env_id, f"{__name__}:_only_in_envpool")

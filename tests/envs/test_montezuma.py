@@ -16,6 +16,10 @@ SOLUTIONS = {
     "down-and-left": ["DOWN"] * 14 + ["LEFT"] * 20,
     "right-and-up": ["RIGHT"] * 7 + ["UP"] * 20,
     "key": ["UP"] * 14 + ["LEFT"] * 2 + ["FIRE"] * 8,
+    "first-key": [
+        *(["RIGHTFIRE"] * 4 + ["UP"] * 8 + ["RIGHTFIRE"] * 4 + ["UP"] * 4 + ["DOWN"] * 8 + ["LEFT"] * 8),
+        *(["LEFTFIRE"] * 4 + ["UP"] * 4 + ["LEFTFIRE"] * 4 + ["LEFT"] * 12 + ["UP"] * 12 + ["LEFTFIRE"] * 2),
+    ],
 }
 
 

@@ -91,7 +91,7 @@ def test_a_shaped_run_resumes_bit_for_bit(env):
     [
         ("{model: m, instructoin: go}", "Did you mean 'instruction'"),
         ("{model: m, instruction: ''}", "empty"),
-        ("{instruction: walk}", "either model"),
+        ("{instruction: walk}", r"events \(to follow a plan\), model"),
         ("{model: m, instruction: walk, coef: -1}", "coef"),
         ("{model: m, instruction: walk, append_history: true}", "actions"),
         ("{model: m, instruction: walk, append_history: observations}", "reads actions"),
