@@ -12,9 +12,9 @@ from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.common.utils import update_learning_rate
 from torch import Tensor, nn
 
-from sb3_ext.algorithms.actor_critic_options import OPTIONS, ActorCriticParts, parse_options
 from sb3_ext.algorithms.extension import sb3_arguments
 from sb3_ext.algorithms.off_policy import OffPolicyExtension
+from sb3_ext.algorithms.options import ActorCriticOptions
 from sb3_ext.algorithms.target_networks import TargetNetworks
 from sb3_ext.engine.measured_steps import MeasuredSteps
 from sb3_ext.policies.batch_norm_actor import with_batch_norm_actor
@@ -44,9 +44,8 @@ class ActorCritic(OffPolicyExtension):
     :param batch_norm_actor: normalise the actor's input and hidden layers
     """
 
-    plain_data_options = OffPolicyExtension.plain_data_options | {"actor_learning_rate", "critic_learning_rate"}
-    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_parts", "_steps")
-    _with_targets: ClassVar[tuple[str, ...]]  # the networks that have a target
+    options_class: ClassVar[type[ActorCriticOptions]] = ActorCriticOptions
+    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_options", "_steps")
 
     action_space: spaces.Box
     actor: Any
@@ -62,20 +61,16 @@ class ActorCritic(OffPolicyExtension):
     def _init_as(self, parent: Any, arguments: Mapping[str, Any]) -> None:
         """The constructor's body. `parent` is the SB3 class, which takes its own `arguments`."""
         parent.__init__(self, **sb3_arguments(parent, arguments) | {"_init_setup_model": False})
-        vars(self).update({name: arguments[name] for name in OPTIONS})
-        self._parts = self._parse_options()
-        if "learning_rate" in self._given and len(self._parts.learning_rates) == 2 and not self._learns_ent_coef:
+        self.options_class.assign(self, arguments)
+        self._options = self.options_class.read(self)
+        if (
+            "learning_rate" in self._given
+            and len(self._options.learning_rates) == 2
+            and not self._options.learns_ent_coef
+        ):
             warnings.warn("learning_rate has no effect beside both the actor's and the critic's own", stacklevel=4)
         if arguments["_init_setup_model"]:
             self._setup_model()
-
-    def _parse_options(self) -> ActorCriticParts:
-        self._check_shared_options()
-        return parse_options(self, self._with_targets)
-
-    @property
-    def _learns_ent_coef(self) -> bool:
-        return False
 
     @property
     def has_plain_network(self) -> bool:
@@ -83,7 +78,7 @@ class ActorCritic(OffPolicyExtension):
 
     def _setup_model(self) -> None:
         self._stamp_format()
-        self._parts = self._parse_options()  # again, since `load` has replaced the attributes
+        self._options = self.options_class.read(self)  # again, since `load` has replaced the attributes
         policy_class = with_batch_norm_actor(self.policy_class) if self.batch_norm_actor else self.policy_class
         with self._with_our_buffer(), self._showing_sb3(policy_class=policy_class):
             super()._setup_model()
@@ -92,7 +87,7 @@ class ActorCritic(OffPolicyExtension):
         self._steps = MeasuredSteps()
 
     def _setup_targets(self) -> None:
-        updates = self._parts.target_updates
+        updates = self._options.target_updates
         if "actor" in updates and self.critic_target.features_extractor is self._target("actor").features_extractor:
             # One extractor under both targets would follow two rules at once.
             self.critic_target.features_extractor = copy_network(self.critic_target.features_extractor)
@@ -125,7 +120,7 @@ class ActorCritic(OffPolicyExtension):
             self.logger.record(f"train/{name}_learning_rate", rate)
 
     def _set_own_learning_rates(self) -> dict[str, float]:
-        rates = {name: schedule(self._clocks()) for name, schedule in self._parts.learning_rates.items()}
+        rates = {name: schedule(self._clocks()) for name, schedule in self._options.learning_rates.items()}
         for name, rate in rates.items():
             update_learning_rate(getattr(self, name).optimizer, rate)
         return rates
@@ -194,7 +189,7 @@ class ActorCritic(OffPolicyExtension):
         return actions.clip(self.action_space.low, self.action_space.high)
 
     def dump_logs(self) -> None:
-        for name in self._with_targets if self._n_updates else ():
+        for name in self._options.networks_with_targets if self._n_updates else ():
             distance = weight_distance(getattr(self, name), self._target(name))
             self.logger.record(f"train/{name}_target_distance", distance)
         super().dump_logs()

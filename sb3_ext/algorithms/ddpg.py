@@ -10,13 +10,16 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_ext.algorithms.extension import notes_given_arguments
+from sb3_ext.algorithms.options import ActorCriticOptions
 from sb3_ext.algorithms.td3 import TD3
-from sb3_ext.rules.choices import Choice
 from sb3_ext.rules.schedules import ScheduleSpec
+from sb3_ext.rules.validation import Choice
 
 
 class DDPG(TD3, sb3.DDPG):
     """Takes every argument of SB3's DDPG, with its meaning, and the options of `ActorCritic`."""
+
+    options_class = ActorCriticOptions
 
     @notes_given_arguments
     def __init__(

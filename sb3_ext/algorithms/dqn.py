@@ -13,10 +13,8 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_ext.algorithms.dqn_asynchronous import DQNAsynchronous
 from sb3_ext.algorithms.dqn_diagnostics import Stopwatch, default_action_names, record_exploration, record_update
-from sb3_ext.algorithms.dqn_options import DQNParts, parse_options
-from sb3_ext.algorithms.engine_choice import Engine
 from sb3_ext.algorithms.extension import notes_given_arguments, sb3_arguments
-from sb3_ext.algorithms.off_policy import OffPolicyExtension
+from sb3_ext.algorithms.options import DQNOptions, Engine
 from sb3_ext.engine.fused_q import FusedQEngine
 from sb3_ext.engine.q_engine import QEngine
 from sb3_ext.engine.support import require
@@ -28,10 +26,10 @@ from sb3_ext.networks.q_network import Architecture, QNetwork
 from sb3_ext.parallel.hogwild import HogwildEngine
 from sb3_ext.parallel.modes import HogwildMode
 from sb3_ext.policies.dqn import OUR_POLICY, CnnPolicy, DQNPolicy, MultiInputPolicy
-from sb3_ext.rules.choices import Choice
 from sb3_ext.rules.schedules import ScheduleSpec
 from sb3_ext.rules.target_rules import TARGET_RULES
 from sb3_ext.rules.target_updates import weight_distance
+from sb3_ext.rules.validation import Choice
 
 
 class DQN(DQNAsynchronous, sb3.DQN):
@@ -65,8 +63,8 @@ class DQN(DQNAsynchronous, sb3.DQN):
         "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
-    plain_data_options = OffPolicyExtension.plain_data_options | {"distribution", "loss", "exploration", "asynchronous"}
-    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_parts", "_action_keys", "_stopwatch")
+    options_class: ClassVar[type[DQNOptions]] = DQNOptions
+    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_options", "_action_keys", "_stopwatch")
     _fused_methods = ("train", "predict", "collect_rollouts", "_sample_action")
 
     @notes_given_arguments
@@ -129,36 +127,22 @@ class DQN(DQNAsynchronous, sb3.DQN):
         self.target_update_interval, self.max_grad_norm = target_update_interval, max_grad_norm
         self.exploration_initial_eps, self.exploration_final_eps = exploration_initial_eps, exploration_final_eps
         self.exploration_fraction, self.exploration_rate, self._n_calls = exploration_fraction, 0.0, 0
-
-        self.target_update, self.evaluation_tau = target_update, evaluation_tau
-        self.double, self.dueling, self.noisy = double, dueling, noisy
-        self.distribution, self.loss, self.replay, self.exploration = distribution, loss, replay, exploration
-        self.n_heads, self.shared_trunk, self.prior_scale = n_heads, shared_trunk, prior_scale
-        self.bootstrap_probability, self.head_aggregation = bootstrap_probability, head_aggregation
-        self.updates_per_batch, self.max_grad_value = updates_per_batch, max_grad_value
-        self.action_names, self.engine, self.asynchronous = action_names, engine, asynchronous
-        self._parts = self._parse_options()
+        self.options_class.assign(self, locals())
+        self._options = self.options_class.read(self)
         if _init_setup_model:
             self._setup_model()
             self._explorer.check_envs()
-
-    def _parse_options(self) -> DQNParts:
-        self._check_shared_options()
-        parts = parse_options(self, self._given)
-        if self.bootstrap_probability < 1 and not self._has_our_buffer:
-            raise OptionError("bootstrap_probability", "needs the built-in buffer, but replay_buffer_class is set")
-        return parts
 
     @property
     def has_plain_network(self) -> bool:
         return not isinstance(self.q_net, QNetwork) or self.q_net.is_plain
 
     def _architecture(self) -> Architecture:
-        return self._parts.architecture
+        return self._options.architecture
 
     def _setup_model(self) -> None:
         self._stamp_format()
-        self._parts = self._parse_options()  # again, since `load` has replaced the attributes
+        self._options = self.options_class.read(self)  # again, since `load` has replaced the attributes
         self._actions = ActionLayout(self.action_space)
         self._find_masks()
         self.policy_class = OUR_POLICY.get(self.policy_class, self.policy_class)
@@ -174,21 +158,22 @@ class DQN(DQNAsynchronous, sb3.DQN):
         if not is_plain and getattr(self.q_net, "architecture", None) is not self.policy.architecture:
             raise OptionError("policy", "these options change the network, but the policy's make_q_net ignores them")
         self._setup_targets()
-        self._setup_exploration(self._parts.exploration)
+        self._setup_exploration(self._options.exploration)
         self._action_keys, self._stopwatch = self._name_actions(), Stopwatch()
         self._choose_engine()
 
     def _buffer_options(self) -> dict[str, Any]:
+        n_heads, probability = self._options.n_heads, self._options.bootstrap_probability
         return super()._buffer_options() | {
-            "bootstrap": (self.n_heads, self.bootstrap_probability) if self.bootstrap_probability < 1 else None,
+            "bootstrap": (n_heads, probability) if probability < 1 else None,
             "next_state_columns": {"next_legal": self._actions.exists} if self._uses_masks else {},
         }
 
     def _name_actions(self) -> list[list[str]]:
         numbered = default_action_names(self._actions.exists)
-        if self.action_names is not None and len(set(self.action_names)) != len(numbered):
+        if self._options.action_names is not None and len(set(self._options.action_names)) != len(numbered):
             raise OptionError("action_names", f"expected {len(numbered)} different names")
-        names = self.action_names or self._action_meanings(0)
+        names = self._options.action_names or self._action_meanings(0)
         return [[f"actions/{name}" for name in (names if len(names) == len(numbered) else numbered)]]
 
     def _action_meanings(self, slot: int) -> list[str]:
@@ -218,13 +203,13 @@ class DQN(DQNAsynchronous, sb3.DQN):
         super()._choose_engine()
 
     def _fused_engine(self) -> QEngine:
-        require(not isinstance(self._parts.mode, HogwildMode), "hogwild")
-        if (update := self._parts.target_update) is not None:  # a user's rule might move the target's tensors
+        require(not isinstance(self._options.asynchronous, HogwildMode), "hogwild")
+        if (update := self._options.target_update) is not None:  # a user's rule might move the target's tensors
             require(type(update.rule) in TARGET_RULES.values(), f"the target rule {type(update.rule).__name__}")
-        return FusedQEngine(self.policy, self._all_targets(), self._parts.loss)
+        return FusedQEngine(self.policy, self._all_targets(), self._options.loss_function)
 
     def _torch_engine(self) -> QEngine:
-        if isinstance(mode := self._parts.mode, HogwildMode):
+        if isinstance(mode := self._options.asynchronous, HogwildMode):
             return HogwildEngine(self.policy, self._all_targets(), mode)
         return TorchQEngine(self.policy)
 

@@ -21,7 +21,7 @@ from sb3_ext.parallel.modes import ActorsMode, steps_envs_apart
 from sb3_ext.parallel.seats import Step
 from sb3_ext.processes.worker_env import WorkerVecEnv, joined
 from sb3_ext.replay.buffer import ReplayBuffer
-from sb3_ext.rules.choices import Choice
+from sb3_ext.rules.validation import Choice
 
 
 class DQNAsynchronous(DQNRollouts, DQNHogwild):
@@ -32,10 +32,10 @@ class DQNAsynchronous(DQNRollouts, DQNHogwild):
 
     @property
     def _steps_envs_apart(self) -> bool:
-        return steps_envs_apart(self._parts.mode)
+        return steps_envs_apart(self._options.asynchronous)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        if (mode := self._parts.mode) and self._steps_envs_apart:
+        if (mode := self._options.asynchronous) and self._steps_envs_apart:
             env = self._checked_worker_env()
             if mode.timeout:  # already for the first reset
                 env.workers.set_timeout(mode.timeout)
@@ -57,7 +57,7 @@ class DQNAsynchronous(DQNRollouts, DQNHogwild):
             raise OptionError("asynchronous", f"would bypass {own[0]}. Write an `exploration` rule instead.")
         if not isinstance(self.replay_buffer, ReplayBuffer):
             raise OptionError("asynchronous", "needs the built-in buffer, in which each env has its own write position")
-        every, mode = self.train_freq, self._parts.mode
+        every, mode = self.train_freq, self._options.asynchronous
         if not (isinstance(every, TrainFreq) and every.unit is TrainFrequencyUnit.STEP and every.frequency > 0):
             raise OptionError("train_freq", "must count steps in asynchronous training, and at least one")
         if isinstance(mode, ActorsMode) and mode.epsilon_spread and len(env.workers) == 1:
@@ -138,7 +138,7 @@ class DQNAsynchronous(DQNRollouts, DQNHogwild):
         self.replay_buffer.end_episodes()
         if behaviour.normalizer:
             behaviour.normalizer.returns[:] = 0
-        if isinstance(mode := self._parts.mode, ActorsMode):
+        if isinstance(mode := self._options.asynchronous, ActorsMode):
             return Actors(env, behaviour, mode, self.policy, self._acting_engine().name == "fused")
         return CentralInference(env, behaviour)
 

@@ -11,9 +11,9 @@ from stable_baselines3.common.utils import get_parameters_by_name, polyak_update
 from torch import Tensor, nn
 
 from sb3_ext.algorithms.dqn_diagnostics import Stopwatch
-from sb3_ext.algorithms.dqn_options import DQNParts
 from sb3_ext.algorithms.engine_choice import EngineChoice
 from sb3_ext.algorithms.off_policy import OffPolicyExtension
+from sb3_ext.algorithms.options import DQNOptions
 from sb3_ext.algorithms.target_networks import TargetNetworks
 from sb3_ext.engine.optimizing import non_finite
 from sb3_ext.engine.q_engine import QEngine, QObjective, UpdateDetails
@@ -37,7 +37,7 @@ class DQNLearning(OffPolicyExtension, EngineChoice):
     max_grad_value: float | None
     updates_per_batch: int
     _n_calls: int
-    _parts: DQNParts
+    _options: DQNOptions
     _actions: ActionLayout
     _stopwatch: Stopwatch
     _updates_seen: int | None = None  # by the target rules; counted only where `train` is the user's own
@@ -45,7 +45,7 @@ class DQNLearning(OffPolicyExtension, EngineChoice):
     def _setup_targets(self) -> None:
         self.batch_norm_stats = get_parameters_by_name(self.q_net, ["running_"])
         self.batch_norm_stats_target = get_parameters_by_name(self.q_net_target, ["running_"])
-        update, updaters = self._parts.target_update, {}
+        update, updaters = self._options.target_update, {}
         if update is not None:
             heads = self.q_net.weights_by_head() if isinstance(self.q_net, QNetwork) else {}
             updaters["q_net"] = TargetUpdater(update, self.q_net, self.q_net_target, self._clocks, heads)
@@ -79,7 +79,7 @@ class DQNLearning(OffPolicyExtension, EngineChoice):
         if engine.needs_modes:
             self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        objective = QObjective(self.double, self._parts.loss, self.max_grad_norm, self.max_grad_value)
+        objective = QObjective(self.double, self._options.loss_function, self.max_grad_norm, self.max_grad_value)
         total: Any = 0.0
         updates_before, start = self._n_updates, perf_counter()
         for batch in batches:
@@ -123,5 +123,5 @@ class DQNLearning(OffPolicyExtension, EngineChoice):
             self._update_priorities(batch, self._errors_of(details))
 
     def _errors_of(self, details: UpdateDetails) -> np.ndarray:
-        is_scalar = isinstance(self._parts.architecture.distribution, Scalar)
+        is_scalar = isinstance(self._options.architecture.distribution, Scalar)
         return (details.td_errors if is_scalar else details.losses).mean(axis=1)

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ext.algorithms.extension import Extension
+from sb3_ext.algorithms.options import Engine
 from sb3_ext.engine.support import Unsupported, require
 from sb3_ext.envs.probing import runs_users_code
 from sb3_ext.errors import OptionError
-
-Engine = Literal["auto", "torch", "fused"]
 
 
 class EngineChoice(Extension):

@@ -15,6 +15,7 @@ from stable_baselines3.common.save_util import load_from_zip_file, open_path
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.algorithms.options import Options
 from sb3_ext.envs.lean import make_lean
 from sb3_ext.errors import InputError
 from sb3_ext.rules.overrides import is_replaced
@@ -76,9 +77,19 @@ class ModelSchedule:
 class Extension(BaseAlgorithm):
     """Comes before the SB3 class among a subclass's bases."""
 
-    plain_data_options: ClassVar[frozenset[str]] = frozenset({"learning_rate"})  # checked by the class itself
+    options_class: ClassVar[type[Options]] = Options
     _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_given", "lr_schedule")
     _given: frozenset[str] = frozenset()
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        """A class that mixes algorithms, such as `MultiHeadDQN` and `SARSA`, takes the options of all of them."""
+        super().__init_subclass__(**kwargs)
+        schemas = tuple(
+            dict.fromkeys(vars(base)["options_class"] for base in cls.__mro__ if "options_class" in vars(base))
+        )
+        if "options_class" not in vars(cls) and not all(issubclass(cls.options_class, each) for each in schemas):
+            where = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}.options_class"}  # for pickle
+            cls.options_class = type(f"{cls.__name__}Options", schemas, where)
 
     @property
     def active_engine(self) -> str:

@@ -3,7 +3,7 @@
 import warnings
 from collections import deque
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -11,16 +11,14 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.algorithms.dqn import DQN
 from sb3_ext.algorithms.dqn_diagnostics import NOT_ON_SCREEN, default_action_names
-from sb3_ext.algorithms.dqn_options import DQNParts
+from sb3_ext.algorithms.options import Layout, MultiHeadDQNOptions
 from sb3_ext.envs.task_normalize import TaskNormalize
 from sb3_ext.envs.tasks import Task, TaskSet
-from sb3_ext.errors import InputError, OptionError
+from sb3_ext.errors import InputError
 from sb3_ext.networks.q_network import Architecture, TaskShape
 from sb3_ext.policies.dqn import CnnPolicy, DQNPolicy, MultiInputPolicy
 from sb3_ext.policies.task_agent import TaskAgent
-from sb3_ext.rules.choices import validated
 
-Layout = Literal["separate", "joint"]
 _LONGEST_KEY_ON_SCREEN = 33  # SB3's table cuts longer ones, and fails if two are then alike
 
 
@@ -32,6 +30,7 @@ class MultiHeadDQN(DQN):
     :param layout: `separate`, where a head sees its own task alone, or `joint`, for bodies that act together
     """
 
+    options_class = MultiHeadDQNOptions
     _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_task_set",)
     _tasks: list[dict[str, Any]]  # as saved: plain data and spaces
     _task_episodes: dict[str, deque[tuple[float, int]]]
@@ -43,14 +42,6 @@ class MultiHeadDQN(DQN):
         if env is not None and isinstance(env.observation_space, spaces.Dict) and policy in ("CnnPolicy", CnnPolicy):
             policy = MultiInputPolicy  # the tag comes beside the image
         super().__init__(policy, env, *args, **kwargs)
-
-    def _parse_options(self) -> DQNParts:
-        validated("layout", Layout, self.layout)
-        if not self._has_our_buffer:
-            raise OptionError("replay_buffer_class", "cannot balance a batch across tasks; leave it unset")
-        if self.action_names is not None:
-            raise OptionError("action_names", "the tasks' actions differ; give each env a get_action_meanings method")
-        return super()._parse_options()
 
     @property
     def tasks(self) -> list[Task]:

@@ -14,24 +14,20 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_ext.algorithms.extension import Extension, read_parameters
+from sb3_ext.algorithms.extension import read_parameters
+from sb3_ext.algorithms.options import SB3_BUFFERS, is_our_buffer
 from sb3_ext.algorithms.replay_files import ReplayFiles
 from sb3_ext.algorithms.target_networks import TargetNetworks
-from sb3_ext.errors import OptionError, asserted_by_sb3
 from sb3_ext.processes.ranks import refuse_ranks
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.replay.samplers import Sampler, parse_replay
 from sb3_ext.replay.transfer import refill
-from sb3_ext.rules.choices import Choice, Count, Probability, Share, validated
 from sb3_ext.rules.overrides import is_replaced
-from sb3_ext.rules.schedules import parse_schedule
-
-_SB3_BUFFERS = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
+from sb3_ext.rules.validation import Choice
 
 
 class OffPolicyExtension(ReplayFiles):
-    plain_data_options = Extension.plain_data_options | {"target_update", "replay"}
     _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("target_networks",)
 
     target_update: Choice | None
@@ -40,31 +36,12 @@ class OffPolicyExtension(ReplayFiles):
     target_networks: TargetNetworks
     warm_up_with_policy = False  # before `learning_starts`, explore with the policy and not at random
 
-    def _check_shared_options(self) -> None:
-        with asserted_by_sb3():
-            parse_schedule("learning_rate", self.learning_rate)
-        validated("gamma", Probability, self.gamma)
-        validated("tau", Probability, self.tau)
-        self.n_steps = validated("n_steps", Count, 1 if self.n_steps == 0 else self.n_steps)  # as SB3 reads it
-        self.evaluation_tau = validated("evaluation_tau", Share | None, self.evaluation_tau)
-        chosen = self.replay_buffer_class or ReplayBuffer
-        samples_itself = (chosen.sample, chosen._get_samples) != (ReplayBuffer.sample, ReplayBuffer._get_samples)
-        if self._make_sampler() != Sampler() and samples_itself and self.replay_buffer_class not in _SB3_BUFFERS:
-            raise OptionError("replay", "needs the built-in buffer's sampling, but replay_buffer_class has its own")
-        if parse_replay(self.replay)[1] and not self._has_our_buffer:
-            raise OptionError("replay.share_frames", "needs the built-in buffer, but replay_buffer_class is set")
-        for name, setting in (("tau", "tau"), ("target_update_interval", "every")):
-            if self.target_update is not None and name in self._given:
-                example = {"type": "polyak" if name == "tau" else "hard", setting: getattr(self, name)}
-                raise OptionError(name, f"cannot be given beside target_update. Write target_update={example}.")
-
     def _make_sampler(self) -> Sampler:
         return parse_replay(self.replay)[0]
 
     @property
     def _has_our_buffer(self) -> bool:
-        chosen = self.replay_buffer_class
-        return chosen is None or chosen in _SB3_BUFFERS or issubclass(chosen, ReplayBuffer)
+        return is_our_buffer(self.replay_buffer_class)
 
     def _buffer_options(self) -> dict[str, Any]:
         options = {"n_steps": self.n_steps, "gamma": self.gamma, **self.replay_buffer_kwargs}
@@ -99,7 +76,7 @@ class OffPolicyExtension(ReplayFiles):
 
     def _adopt_replay_buffer(self) -> None:
         stored = self.replay_buffer
-        if stored is not None and self._has_our_buffer and type(stored) in (*_SB3_BUFFERS, ReplayBuffer):
+        if stored is not None and self._has_our_buffer and type(stored) in (*SB3_BUFFERS, ReplayBuffer):
             buffer = self._make_buffer(stored.buffer_size * stored.n_envs, stored.n_envs)
             refill(buffer, stored)
             self.replay_buffer = buffer

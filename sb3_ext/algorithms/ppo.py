@@ -1,6 +1,5 @@
 """SB3's PPO on the fused engine, with schedules as plain data and a learning rate for the critic."""
 
-import math
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from itertools import islice
@@ -17,18 +16,17 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.algorithms.engine_choice import Engine, EngineChoice
+from sb3_ext.algorithms.engine_choice import EngineChoice
 from sb3_ext.algorithms.extension import ModelSchedule, read_parameters, sb3_arguments
+from sb3_ext.algorithms.options import Engine, PPOOptions
 from sb3_ext.algorithms.ppo_rollouts import collect_fused
 from sb3_ext.engine.fused_ppo import FusedPPOEngine
 from sb3_ext.engine.optimizing import non_finite
 from sb3_ext.engine.torch_ppo import MEASURES, PPOObjective, TorchPPOEngine
-from sb3_ext.errors import OptionError, asserted_by_sb3
+from sb3_ext.errors import OptionError
 from sb3_ext.processes.ranks import Ranks, is_first_rank, join_ranks, own_rank
-from sb3_ext.rules.choices import validated
-from sb3_ext.rules.schedules import ScheduleSpec, parse_schedule
+from sb3_ext.rules.schedules import ScheduleSpec
 
-_SCHEDULED = ("learning_rate", "actor_learning_rate", "critic_learning_rate", "clip_range", "clip_range_vf")
 _CRITIC_MODULES = ("mlp_extractor.value_net.", "value_net.", "vf_features_extractor.")
 
 
@@ -43,9 +41,12 @@ class PPO(EngineChoice, sb3.PPO):
     :param engine: auto, torch or fused
     """
 
-    plain_data_options = frozenset(_SCHEDULED)
+    options_class = PPOOptions
     _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_rate_schedules",)
     _fused_methods = ("train", "collect_rollouts")
+
+    actor_learning_rate: ScheduleSpec | None
+    critic_learning_rate: ScheduleSpec | None
 
     def __init__(
         self,
@@ -81,14 +82,8 @@ class PPO(EngineChoice, sb3.PPO):
         engine: Engine = "auto",
     ) -> None:
         super().__init__(**sb3_arguments(sb3.PPO, locals() | {"_init_setup_model": False}))
-        self.actor_learning_rate, self.critic_learning_rate = actor_learning_rate, critic_learning_rate
-        self.engine = validated("engine", Engine, engine)
-        for name in _SCHEDULED:
-            spec = getattr(self, name)
-            never_clips = name.startswith("clip_range") and spec == math.inf
-            if spec is not None and not never_clips:
-                with asserted_by_sb3():
-                    parse_schedule(name, spec)
+        self.options_class.assign(self, locals())
+        self.options_class.read(self)
         if _init_setup_model:
             self._setup_model()
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sb3_ext.algorithms.dqn import DQN
-from sb3_ext.algorithms.dqn_options import SB3_EPSILON_ARGUMENTS
+from sb3_ext.algorithms.options import BootstrappedDQNOptions, RainbowOptions
 
 
 class Rainbow(DQN):
@@ -12,17 +12,10 @@ class Rainbow(DQN):
     The noise does the exploring, unless it is turned off or one of SB3's epsilon arguments is given.
     """
 
+    options_class = RainbowOptions
+
     def __init__(self, policy: Any, env: Any, *args: Any, **kwargs: Any) -> None:
-        defaults: dict[str, Any] = {
-            "double": True,
-            "dueling": True,
-            "noisy": True,
-            "distribution": "categorical",
-            "replay": "prioritized",
-            "n_steps": 3,
-            "exploration": "greedy" if kwargs.get("noisy", True) and not _sets_epsilon(kwargs) else "epsilon",
-        }
-        super().__init__(policy, env, *args, **defaults | kwargs)
+        super().__init__(policy, env, *args, **RainbowOptions.preset(kwargs) | kwargs)
 
 
 class BootstrappedDQN(DQN):
@@ -31,16 +24,7 @@ class BootstrappedDQN(DQN):
     Giving one of SB3's epsilon arguments switches to epsilon-greedy exploration.
     """
 
+    options_class = BootstrappedDQNOptions
+
     def __init__(self, policy: Any, env: Any, *args: Any, **kwargs: Any) -> None:
-        defaults: dict[str, Any] = {
-            "double": True,
-            "n_heads": 10,
-            "prior_scale": 1.0,
-            "bootstrap_probability": 0.5,
-            "exploration": "epsilon" if _sets_epsilon(kwargs) else "thompson",
-        }
-        super().__init__(policy, env, *args, **defaults | kwargs)
-
-
-def _sets_epsilon(arguments: dict[str, Any]) -> bool:
-    return any(name in arguments for name in SB3_EPSILON_ARGUMENTS)
+        super().__init__(policy, env, *args, **BootstrappedDQNOptions.preset(kwargs) | kwargs)

@@ -10,7 +10,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from sb3_ext.algorithms.extension import Extension
 from sb3_ext.errors import InputError
 from sb3_ext.replay.buffer import ReplayBuffer
-from sb3_ext.rules.choices import Count, validated
+from sb3_ext.rules.validation import Count, validated
 from sb3_ext.storage.atomic import saving_to
 from sb3_ext.storage.randomness import separate_randomness
 

@@ -13,21 +13,20 @@ from stable_baselines3.sac.policies import SACPolicy
 from torch import Tensor
 
 from sb3_ext.algorithms.actor_critic import ActorCritic
-from sb3_ext.algorithms.actor_critic_options import ActorCriticParts
 from sb3_ext.algorithms.extension import notes_given_arguments
-from sb3_ext.errors import asserted_by_sb3
+from sb3_ext.algorithms.options import SACOptions
 from sb3_ext.policies.distribution_checks import unchecked_distributions
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.actor_critic_losses import ent_coef_loss, soft_value
-from sb3_ext.rules.choices import Choice, Finite, NonNegative, Positive, validated, validated_interval
 from sb3_ext.rules.schedules import ScheduleSpec
 from sb3_ext.rules.target_updates import polyak_step
+from sb3_ext.rules.validation import Choice
 
 
 class SAC(ActorCritic, sb3.SAC):
     """Takes every argument of SB3's SAC, with its meaning, and the options of `ActorCritic`."""
 
-    _with_targets = ("critic",)
+    options_class = SACOptions
     _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("batch_norm_stats", "batch_norm_stats_target")
 
     @notes_given_arguments
@@ -73,21 +72,6 @@ class SAC(ActorCritic, sb3.SAC):
         batch_norm_actor: bool = False,
     ) -> None:
         self._init_as(sb3.SAC, locals())
-
-    @property
-    def _learns_ent_coef(self) -> bool:
-        return str(self.ent_coef).partition("_")[0] == "auto"
-
-    def _parse_options(self) -> ActorCriticParts:
-        if not self._learns_ent_coef:
-            validated("ent_coef", NonNegative, self.ent_coef)
-        elif self.ent_coef != "auto":
-            with asserted_by_sb3():
-                validated("ent_coef", Positive, str(self.ent_coef).removeprefix("auto_"))
-        if self.target_entropy != "auto":
-            validated("target_entropy", Finite, self.target_entropy)
-        validated_interval("target_update_interval", self.target_update_interval)
-        return super()._parse_options()
 
     def _setup_model(self) -> None:
         if self.target_entropy == "auto":  # SB3 asks the env, and a loaded model may have none

@@ -8,11 +8,9 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 
 from sb3_ext.algorithms.dqn import DQN
-from sb3_ext.algorithms.dqn_options import DQNParts
+from sb3_ext.algorithms.options import SARSAOptions
 from sb3_ext.errors import OptionError
 from sb3_ext.replay.batch import Batch
-from sb3_ext.replay.samplers import Sampler
-from sb3_ext.rules.choices import validated
 
 
 class SARSA(DQN):
@@ -25,34 +23,14 @@ class SARSA(DQN):
     :param expected: bootstrap from the mean over the policy's next actions, not from the one that it takes
     """
 
+    options_class = SARSAOptions
     _next_actions: np.ndarray | None = None
 
     def __init__(self, policy: Any, env: Any, *args: Any, expected: bool = False, **kwargs: Any) -> None:
         self.expected = expected
-        defaults: dict[str, Any] = {
-            "learning_rate": 1e-3,
-            "buffer_size": 100_000,
-            "learning_starts": 0,
-            "batch_size": 256,
-        }
-        defaults = dict(list(defaults.items())[len(args) :])  # those that did not come by position
-        if "tau" not in kwargs and "target_update_interval" not in kwargs:
-            defaults["target_update"] = "none"
+        by_position = ("learning_rate", "buffer_size", "learning_starts", "batch_size")[: len(args)]
+        defaults = {name: value for name, value in SARSAOptions.preset(kwargs).items() if name not in by_position}
         super().__init__(policy, env, *args, **defaults | kwargs)
-
-    def _parse_options(self) -> DQNParts:
-        parts = super()._parse_options()
-        self.expected = validated("expected", bool, self.expected)
-        if self._make_sampler() != Sampler():
-            raise OptionError("replay", "SARSA is on-policy: it learns once from every new step, and replays none")
-        if parts.mode is not None:
-            raise OptionError("asynchronous", "SARSA is on-policy, and these steps would come from older weights")
-        if self.double:
-            raise OptionError("double", "corrects the maximum over next actions, and SARSA takes no maximum")
-        if not self._has_our_buffer or self.optimize_memory_usage:
-            key = "optimize_memory_usage" if self._has_our_buffer else "replay_buffer_class"
-            raise OptionError(key, "SARSA keeps only its last rollout, in a buffer of its own")
-        return parts
 
     def _setup_model(self) -> None:
         super()._setup_model()

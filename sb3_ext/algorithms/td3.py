@@ -12,18 +12,19 @@ from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_ext.algorithms.actor_critic import ActorCritic
 from sb3_ext.algorithms.extension import notes_given_arguments
+from sb3_ext.algorithms.options import ActorCriticOptions, TD3Options
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.actor_critic_losses import pessimistic_value, smoothed_actions
 from sb3_ext.rules.backups import mean_of
-from sb3_ext.rules.choices import Choice
 from sb3_ext.rules.schedules import ScheduleSpec
 from sb3_ext.rules.target_updates import polyak_step
+from sb3_ext.rules.validation import Choice
 
 
 class TD3(ActorCritic, sb3.TD3):
     """Takes every argument of SB3's TD3, with its meaning, and the options of `ActorCritic`."""
 
-    _with_targets = ("actor", "critic")
+    options_class: ClassVar[type[ActorCriticOptions]] = TD3Options
     _rebuilt_on_load: ClassVar[tuple[str, ...]] = (
         "actor_batch_norm_stats",
         "actor_batch_norm_stats_target",

@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ext.envs.batches import rows
 from sb3_ext.errors import OptionError
-from sb3_ext.rules.choices import construct, validated
+from sb3_ext.rules.validation import construct, validated
 from sb3_ext.storage.imports import import_object
 
 

@@ -7,16 +7,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sb3_ext.config.atari import ale_preprocessing
-from sb3_ext.config.constructor import constructor_arguments
+from sb3_ext.config.constructor import checked_arguments
 from sb3_ext.config.documents import PYTHON_OBJECT
 from sb3_ext.config.env_ids import find_env
-from sb3_ext.config.kinds import unknown_key
 from sb3_ext.config.language import InstructionConfig
 from sb3_ext.config.names import import_class, resolve_names
 from sb3_ext.config.recipe import Call
 from sb3_ext.config.registry import algorithm_name, keyword_parameters
 from sb3_ext.errors import InputError, OptionError
 from sb3_ext.parallel.modes import parse_mode, steps_envs_apart
+from sb3_ext.rules.validation import unknown_key
 
 if TYPE_CHECKING:
     from sb3_ext.config.run_config import RunConfig
@@ -105,10 +105,8 @@ def check_env_backend(config: "RunConfig") -> None:
 
 def check_constructor(config: "RunConfig") -> None:
     """Our algorithms check their own options, with no need of an env."""
-    arguments = constructor_arguments(config, None)
-    if hasattr(config.algorithm, "plain_data_options"):
-        with blamed_on("", AssertionError, ValueError):
-            config.algorithm(env=None, _init_setup_model=False, **arguments)  # type: ignore[call-arg]
+    with blamed_on("", AssertionError, ValueError):
+        checked_arguments(config)
 
 
 CHECKS = (check_tasks, check_names, check_env_backend, check_vec_env, check_constructor)

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.config.hyperparameters import validated_arguments
 from sb3_ext.config.names import import_class, resolve_names
-from sb3_ext.config.registry import keyword_parameters
+from sb3_ext.config.registry import LIBRARIES, keyword_parameters, options_schema
 from sb3_ext.config.sizes import check_sizes
 from sb3_ext.errors import InputError, OptionError, did_you_mean
 from sb3_ext.networks.small_cnn import SMALLEST_NATURE_SIDE, fitted_to_grid
@@ -29,7 +29,8 @@ def constructor_arguments(config: "RunConfig", env: VecEnv | None) -> dict[str, 
 
     Sizes that would not fit in memory are refused.
     """
-    own, policy = getattr(config.algorithm, "plain_data_options", ()), _policy(config, env)
+    schema, policy = options_schema(config.algorithm), _policy(config, env)
+    own = schema.part_names() if schema else set()
     options = dict(config.options)
     if "policy_kwargs" in options:
         options["policy_kwargs"] = _policy_kwargs(config, policy)
@@ -38,13 +39,30 @@ def constructor_arguments(config: "RunConfig", env: VecEnv | None) -> dict[str, 
     has_cnn = policy in ("CnnPolicy", "CnnLstmPolicy")
     if has_cnn and env and (fitted := fitted_to_grid(arguments.get("policy_kwargs") or {}, env.observation_space)):
         arguments["policy_kwargs"] = fitted
-    if not own:
+    if schema is None:
         for key in SCHEDULED_KEYS:
             if isinstance(arguments.get(key), str | dict):
                 arguments[key] = ProgressSchedule(key, arguments[key], config.n_timesteps)
     if (noise := _action_noise(config, env)) is not None:
         arguments["action_noise"] = noise
     return arguments | {"policy": policy}
+
+
+def checked_arguments(config: "RunConfig") -> dict[str, Any]:
+    """Every argument that the model would have, defaults and presets included, checked with no model or env."""
+    algorithm, given = config.algorithm, constructor_arguments(config, None)
+    defaults = {name: p.default for name, p in keyword_parameters(algorithm).items() if p.default is not p.empty}
+    if (schema := options_schema(algorithm)) is None:
+        return defaults | given
+    constructors = [base for base in algorithm.__mro__[:-1] if "__init__" in vars(base)]
+    if not all(base.__module__.partition(".")[0] in LIBRARIES for base in constructors):
+        # Only running a user's constructor tells what it passes on to ours.
+        arguments: dict[str, Any] = given | {"env": None, "_init_setup_model": False}
+        model = algorithm(**arguments)
+        return {name: getattr(model, name, default) for name, default in defaults.items()} | given
+    given = schema.with_presets(given)
+    schema(defaults | given, given)
+    return defaults | given
 
 
 def _policy_kwargs(config: "RunConfig", policy: str | type[BasePolicy]) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from sb3_ext.config.expressions import DECIMAL_NUMBER, EXPONENT_NUMBER, decimal_number, exponent_number
+from sb3_ext.config.expressions import DECIMAL_NUMBER, decimal_number
 from sb3_ext.config.limits import MAX_BYTES, MAX_DEPTH, check_limits
 from sb3_ext.errors import InputError
+from sb3_ext.rules.validation import EXPONENT_NUMBER, exponent_number
 from sb3_ext.storage.text import decode_text
 
 KeyPath = tuple[str, ...]

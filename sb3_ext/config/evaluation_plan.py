@@ -2,13 +2,13 @@
 
 from typing import Any, Self
 
-from sb3_ext.config.kinds import Count, Fraction, validate_model
 from sb3_ext.config.recipe import Section
+from sb3_ext.rules.validation import Count, Probability, validate_model
 
 
 class EvaluationPlan(Section):
     steps: Count | None = None  # play the episodes that end within this many steps of each task
-    epsilon: Fraction | None = None  # the chance of a random action; the others are greedy
+    epsilon: Probability | None = None  # the chance of a random action; the others are greedy
 
     @classmethod
     def of(cls, value: Any) -> Self:

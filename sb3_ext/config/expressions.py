@@ -8,7 +8,6 @@ from typing import Any
 from sb3_ext.config.limits import MAX_DEPTH
 from sb3_ext.errors import InputError
 
-EXPONENT_NUMBER = re.compile(r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)[eE][-+]?\d+$")
 DECIMAL_NUMBER = re.compile(r"^[-+]?([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)$")
 
 _WORDS = {
@@ -18,12 +17,6 @@ _WORDS = {
     "inf": float("inf"),
 }
 _ALLOWED = "numbers, text, names such as nn.ReLU, lists, tuples, {...} and dict(...)"
-
-
-def exponent_number(text: str) -> int | float:
-    """`5e4` is how people write a count, so a whole value becomes an int."""
-    number = float(text.replace("_", ""))
-    return int(number) if number.is_integer() and 0 < abs(number) < 2**53 else number
 
 
 def decimal_number(text: str) -> int | float:

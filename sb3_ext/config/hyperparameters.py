@@ -2,30 +2,32 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import cache
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter
+from pydantic import BeforeValidator, Field
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.config.evaluation_plan import EvaluationPlan
-from sb3_ext.config.kinds import (
-    Count,
-    Fraction,
-    NotNegative,
-    Positive,
-    Real,
-    Whole,
-    described,
-    unknown_key,
-    validate,
-)
 from sb3_ext.config.recipe import ENV_KEYS, Calls, Kwargs, Section
-from sb3_ext.config.registry import ALGORITHMS, algorithm_class, keyword_parameters
+from sb3_ext.config.registry import ALGORITHMS, algorithm_class, keyword_parameters, options_schema
 from sb3_ext.config.settings import RunSettings
 from sb3_ext.errors import OptionError
 from sb3_ext.rules.schedules import parse_schedule
+from sb3_ext.rules.validation import (
+    Count,
+    Finite,
+    NonNegative,
+    Positive,
+    Probability,
+    Whole,
+    described,
+    unknown_key,
+    validated_setting,
+)
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS
+
+if TYPE_CHECKING:
+    from sb3_ext.algorithms.options import Options
 
 _SET_BY_FLAGS = {
     "seed": "--seed",
@@ -49,7 +51,7 @@ class Training(Section):
     policy: Annotated[str | type | None, described("a policy's name or import path")] = None
     callback: Calls = Field(default_factory=list)
     noise_type: Annotated[Literal["normal", "ornstein-uhlenbeck"] | None, BeforeValidator(_noise_name)] = None
-    noise_std: NotNegative | None = None
+    noise_std: NonNegative | None = None
     evaluation: Annotated[EvaluationPlan, BeforeValidator(EvaluationPlan.of)] = EvaluationPlan()
 
 
@@ -63,24 +65,24 @@ _AutoText = Annotated[str, Field(pattern=r"^auto(_\d*\.?\d+([eE][-+]?\d+)?)?$")]
 _BY_ANNOTATION: dict[Any, Any] = {
     bool: bool,
     int: Whole,
-    float: Real,
+    float: Finite,
     str: str,
     int | None: Whole | None,
-    float | None: Real | None,
+    float | None: Finite | None,
     bool | None: bool | None,
-    str | float: Annotated[Real | _AutoText, described("a number or 'auto'")],
+    str | float: Annotated[Finite | _AutoText, described("a number or 'auto'")],
     dict[str, Any] | None: Kwargs,
 }
 # Narrower kinds, for the parameters of these names that SB3 annotates as plain numbers.
 _RANGES: dict[Any, tuple[str, ...]] = {
-    Fraction: (
+    Probability: (
         "gamma", "gae_lambda", "exploration_fraction", "exploration_initial_eps", "exploration_final_eps",
         "line_search_shrinking_factor",
     ),
-    Annotated[Real, Field(gt=0, le=1)]: ("tau",),
+    Annotated[Finite, Field(gt=0, le=1)]: ("tau",),
     Positive: ("target_kl", "rms_prop_eps"),
     Annotated[float, Field(gt=0)]: ("max_grad_norm",),
-    NotNegative: ("vf_coef", "target_policy_noise", "target_noise_clip", "cg_damping"),
+    NonNegative: ("vf_coef", "target_policy_noise", "target_noise_clip", "cg_damping"),
     Count: (
         "batch_size", "buffer_size", "n_steps", "n_epochs", "target_update_interval", "policy_delay", "n_delta",
         "n_eval_episodes", "cg_max_steps", "line_search_max_iter", "sub_sampling_factor", "stats_window_size",
@@ -102,26 +104,30 @@ _STRUCTURES: dict[str, Any] = {
 }
 
 
-@cache
-def _adapter(name: str, annotation: Any) -> TypeAdapter[Any]:
+def _kind(name: str, annotation: object, schema: "type[Options] | None") -> object:
     if name in _STRUCTURES:
-        return TypeAdapter(_STRUCTURES[name])
+        return _STRUCTURES[name]
     if name in _BY_NAME and annotation in (int, float):
-        return TypeAdapter(_BY_NAME[name])
+        return _BY_NAME[name]
     if name in _BY_NAME and annotation in (int | None, float | None):
-        return TypeAdapter(_BY_NAME[name] | None)
-    return TypeAdapter(_BY_ANNOTATION.get(annotation, Any))
+        return _BY_NAME[name] | None
+    if schema and name in schema.declared and not schema.declared[name].is_sb3s:
+        return schema.declared[name].kind
+    return _BY_ANNOTATION.get(annotation, Any)
 
 
 def validated_arguments(
-    arguments: Mapping[str, Any], parameters: Mapping[str, inspect.Parameter], prefix: str = ""
+    arguments: Mapping[str, Any],
+    parameters: Mapping[str, inspect.Parameter],
+    prefix: str = "",
+    schema: "type[Options] | None" = None,
 ) -> dict[str, Any]:
     """`arguments` checked against a constructor's `parameters`, with `5e4` and the like made exact."""
     for name in arguments:
         if name not in parameters:
             raise unknown_key(f"{prefix}{name}", parameters)
     return {
-        name: validate(_adapter(name, parameters[name].annotation), value, prefix + name)
+        name: validated_setting(prefix + name, _kind(name, parameters[name].annotation, schema), value)
         for name, value in arguments.items()
     }
 
@@ -154,5 +160,8 @@ def constructor_options(algorithm: type[BaseAlgorithm], entry: Mapping[str, Any]
     for key in SCHEDULED_KEYS:
         if key in options and not (options[key] is None and parameters[key].default is None):
             parse_schedule(key, options[key])
-    self_validated = {*SCHEDULED_KEYS, *getattr(algorithm, "plain_data_options", ())}
-    return options | validated_arguments({k: v for k, v in options.items() if k not in self_validated}, parameters)
+    schema = options_schema(algorithm)
+    parts = {*SCHEDULED_KEYS, *(schema.part_names() if schema else ())}
+    return options | validated_arguments(
+        {k: v for k, v in options.items() if k not in parts}, parameters, schema=schema
+    )

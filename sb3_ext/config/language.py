@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sb3_ext.errors import InputError, OptionError, did_you_mean
 from sb3_ext.language.plan import Plan
-from sb3_ext.rules.choices import NonNegative
+from sb3_ext.rules.validation import NonNegative
 from sb3_ext.storage.imports import is_import_path
 
 if TYPE_CHECKING:

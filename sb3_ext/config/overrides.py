@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from sb3_ext.config.documents import parse_document
-from sb3_ext.config.expressions import DECIMAL_NUMBER, EXPONENT_NUMBER, parse_expression
+from sb3_ext.config.expressions import DECIMAL_NUMBER, parse_expression
 from sb3_ext.errors import InputError, OptionError
+from sb3_ext.rules.validation import EXPONENT_NUMBER
 
 # Keys whose text the zoo hands to `eval`.
 EXPRESSION_KEYS = ("normalize", "policy_kwargs", "replay_buffer_kwargs", "monitor_kwargs", "rollout_buffer_kwargs")

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator
 
-from sb3_ext.config.kinds import Count, Fraction, Positive, Real, validate_model
 from sb3_ext.config.language import InstructionConfig, LanguageConfig, validate_language
 from sb3_ext.config.overrides import parse_expression_keys
+from sb3_ext.rules.validation import Count, Finite, Positive, Probability, validate_model
 
 
 class Call(NamedTuple):
@@ -48,7 +48,7 @@ class Normalization(Section):
     norm_reward: bool = True
     clip_obs: Annotated[float, Field(gt=0)] = 10.0
     clip_reward: Annotated[float, Field(gt=0)] = 10.0
-    gamma: Fraction | None = None
+    gamma: Probability | None = None
     epsilon: Positive = 1e-8
     norm_obs_keys: list[str] | None = None
 
@@ -63,8 +63,8 @@ class TaskRecipe(Section):
     env: str
     env_kwargs: Kwargs = {}
     reward_scale: Positive = 1.0
-    reference_return: Real | None = None
-    random_return: Real | None = None
+    reference_return: Finite | None = None
+    random_return: Finite | None = None
 
 
 class EnvRecipe(Section):
@@ -78,7 +78,7 @@ class EnvRecipe(Section):
     language: InstructionConfig | LanguageConfig | None = None
     normalize: Normalization | None = None
     frame_stack: Count | None = None
-    gamma: Fraction = 0.99  # the algorithm's; normalisation and shaping discount by it
+    gamma: Probability = 0.99  # the algorithm's; normalisation and shaping discount by it
 
     @classmethod
     def from_entry(cls, env_id: str, entry: Mapping[str, Any]) -> Self:

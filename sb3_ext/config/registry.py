@@ -2,11 +2,15 @@
 
 import inspect
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.errors import InputError, did_you_mean
 from sb3_ext.storage.imports import import_object, is_import_path
+
+if TYPE_CHECKING:
+    from sb3_ext.algorithms.options import Options
 
 ALGORITHMS = {
     "a2c": "stable_baselines3:A2C",
@@ -48,6 +52,11 @@ def algorithm_name(algorithm: type) -> str | None:
     """The registered name of a class or of its nearest base. SB3's classes have the names of our subclasses."""
     known = (base.__name__ for base in algorithm.__mro__ if base.__module__.partition(".")[0] in LIBRARIES)
     return next((NAME_OF_CLASS[name] for name in known if name in NAME_OF_CLASS), None)
+
+
+def options_schema(algorithm: type) -> "type[Options] | None":
+    """The schema of an algorithm of ours, or of a subclass of one."""
+    return getattr(algorithm, "options_class", None)
 
 
 def keyword_parameters(cls: type) -> dict[str, inspect.Parameter]:

@@ -16,7 +16,6 @@ from sb3_ext.config.checks import CHECKS, refuse_missing_objects
 from sb3_ext.config.documents import Document
 from sb3_ext.config.env_ids import find_env, register_for_backend
 from sb3_ext.config.hyperparameters import Training, constructor_options
-from sb3_ext.config.kinds import validate_flags, validate_model
 from sb3_ext.config.language import InstructionConfig
 from sb3_ext.config.overrides import apply_overrides, parse_expression_keys, without_rivals
 from sb3_ext.config.recipe import EnvRecipe
@@ -25,6 +24,7 @@ from sb3_ext.config.settings import RunSettings
 from sb3_ext.config.sizes import out_of_memory
 from sb3_ext.config.sources import choose_entry, read_entries, shipped_file
 from sb3_ext.errors import InputError, OptionError
+from sb3_ext.rules.validation import validate_flags, validate_model
 from sb3_ext.storage.imports import import_modules
 
 logger = logging.getLogger("sb3_ext")

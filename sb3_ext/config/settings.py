@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from sb3_ext.config.kinds import Count, Positive, Whole
 from sb3_ext.config.sizes import MAX_ENVS
+from sb3_ext.rules.validation import Count, Positive, Whole
 
 PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 

@@ -24,7 +24,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from sb3_ext.envs.lean import LeanVecEnv
 from sb3_ext.envs.monitor import RecentMonitor
 from sb3_ext.errors import InputError, OptionError, did_you_mean
-from sb3_ext.rules.choices import Count, Probability, validated
+from sb3_ext.rules.validation import Count, Probability, validated
 
 _GAME_SETTINGS: dict[str, Any] = {
     "repeat_action_probability": Probability,

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ext.rules.choices import Count, validated
+from sb3_ext.rules.validation import Count, validated
 
 TOTAL_MOVE_COST = 0.01
 

@@ -15,7 +15,7 @@ from sb3_ext.envs.masks import RecordFinalMask
 from sb3_ext.envs.monitor import RecentMonitor
 from sb3_ext.envs.tasks import Task, TaskSet
 from sb3_ext.errors import InputError, OptionError
-from sb3_ext.rules.choices import Count, Finite, Positive, construct, validated
+from sb3_ext.rules.validation import Count, Finite, Positive, construct, validated
 
 EnvSource = str | Callable[..., Any]
 

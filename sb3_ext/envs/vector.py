@@ -27,7 +27,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from sb3_ext.envs.batches import rows, set_rows
 from sb3_ext.envs.text_observations import text_keys, without_text
 from sb3_ext.errors import InputError, OptionError, did_you_mean
-from sb3_ext.rules.choices import Count, validated
+from sb3_ext.rules.validation import Count, validated
 
 Backend = Literal["envpool", "gymnasium"]
 Infos = list[dict[str, Any]]

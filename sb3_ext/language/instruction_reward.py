@@ -19,7 +19,7 @@ from sb3_ext.errors import InputError, OptionError
 from sb3_ext.language.events import Events, EventSet, Step, event_set
 from sb3_ext.language.plan import Plan, Progress
 from sb3_ext.language.stage_view import Goal
-from sb3_ext.rules.choices import NonNegative, validated
+from sb3_ext.rules.validation import NonNegative, validated
 
 Payment = Literal["potential", "once"]
 RECENT_EPISODES = 100

@@ -15,8 +15,8 @@ from sb3_ext.loading.inference import infer_algorithm
 from sb3_ext.loading.layout import AgentFiles, locate
 from sb3_ext.loading.models import adopt_weights, explained, open_model, spaces_for, warming_up_with_policy
 from sb3_ext.loading.trust import restricted_imports
-from sb3_ext.rules.choices import build_choice
 from sb3_ext.rules.distributions import DISTRIBUTIONS, ValueDistribution
+from sb3_ext.rules.validation import build_choice
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS, SavedModel
 from sb3_ext.storage.pickles import read_pickle
 

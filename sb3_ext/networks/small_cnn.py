@@ -8,7 +8,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
 from sb3_ext.errors import OptionError
-from sb3_ext.rules.choices import Count, validated
+from sb3_ext.rules.validation import Count, validated
 
 SMALLEST_NATURE_SIDE = 36
 _KERNEL = 3

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sb3_ext.errors import OptionError, did_you_mean
-from sb3_ext.rules.choices import Choice, Count, NonNegative, Positive, build_choice
+from sb3_ext.rules.validation import Choice, Count, NonNegative, Positive, build_choice
 
 
 @dataclass

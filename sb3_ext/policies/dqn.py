@@ -14,8 +14,8 @@ from sb3_ext.errors import OptionError
 from sb3_ext.networks.multitask_q_network import MultiTaskQNetwork
 from sb3_ext.networks.q_network import Architecture, QNetwork, q_outputs
 from sb3_ext.networks.small_cnn import fitted_to_grid
-from sb3_ext.rules.choices import Count, Positive, validated
 from sb3_ext.rules.exploration import consensus
+from sb3_ext.rules.validation import Count, Positive, validated
 from sb3_ext.storage.atomic import saving_to
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from sb3_ext.errors import OptionError, did_you_mean
-from sb3_ext.rules.choices import NonNegative, Probability
 from sb3_ext.rules.exploration import EPSILON, TEMPERATURE, Choosing, Exploration, draw_actions
 from sb3_ext.rules.randomness import global_generator
 from sb3_ext.rules.schedules import Clocks, Constant, parse_schedule
+from sb3_ext.rules.validation import NonNegative, Probability
 
 
 class PerEnv:

@@ -16,7 +16,7 @@ from sb3_ext.envs.lean import make_lean, record_final_masks
 from sb3_ext.envs.probing import offers
 from sb3_ext.errors import InputError
 from sb3_ext.processes.workers import DEFAULT_TIMEOUT, Workers
-from sb3_ext.rules.choices import Positive, validated
+from sb3_ext.rules.validation import Positive, validated
 
 
 @dataclass

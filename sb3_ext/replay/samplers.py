@@ -12,9 +12,9 @@ import numpy as np
 
 from sb3_ext.replay import sum_tree
 from sb3_ext.replay.uniform import draw_uniform
-from sb3_ext.rules.choices import Choice, NonNegative, Positive, Probability, construct, split_choice, validated
 from sb3_ext.rules.randomness import global_generator
 from sb3_ext.rules.schedules import Clocks, parse_schedule
+from sb3_ext.rules.validation import Choice, NonNegative, Positive, Probability, construct, split_choice, validated
 
 
 class Extent(NamedTuple):

@@ -8,8 +8,8 @@ from pydantic import Field
 from torch import Tensor
 
 from sb3_ext.errors import OptionError
-from sb3_ext.rules.choices import Count, Finite
 from sb3_ext.rules.losses import Huber, Loss, quantile_huber
+from sb3_ext.rules.validation import Count, Finite
 
 
 class ValueDistribution:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_ext.errors import OptionError
-from sb3_ext.rules.choices import Count, NonNegative
 from sb3_ext.rules.randomness import Generator, uniform
+from sb3_ext.rules.validation import Count, NonNegative
 from sb3_ext.storage.compiled import kernel
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sb3_ext.rules.choices import Positive
+from sb3_ext.rules.validation import Positive
 
 
 class Loss:

@@ -10,7 +10,7 @@ import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ext.errors import OptionError
-from sb3_ext.rules.choices import Finite, NonNegative, Positive, Share, build_choice, validated
+from sb3_ext.rules.validation import Finite, NonNegative, Positive, Share, build_choice, validated
 
 ScheduleSpec = float | str | Mapping[str, Any] | Callable[[float], float]
 

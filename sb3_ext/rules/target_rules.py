@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from sb3_ext.rules import foreach
-from sb3_ext.rules.choices import Count, Positive
+from sb3_ext.rules.validation import Count, Positive
 
 LONG_INTERVAL = 1000
 

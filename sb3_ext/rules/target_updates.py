@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from sb3_ext.errors import OptionError, did_you_mean
 from sb3_ext.rules import foreach
-from sb3_ext.rules.choices import Choice, Count, Share, construct, split_choice, validated
 from sb3_ext.rules.schedules import Clocks, Schedule, parse_schedule
 from sb3_ext.rules.target_rules import TARGET_RULES, Averaged, Hard, NoTarget, TargetRule
+from sb3_ext.rules.validation import Choice, Count, Share, construct, split_choice, validated
 
 DEFAULT_TAU = 0.005
 Clock = Literal["gradient_steps", "env_steps"]

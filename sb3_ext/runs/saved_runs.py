@@ -10,13 +10,13 @@ from typing import Any
 from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.config import RunConfig, RunSettings
 from sb3_ext.config.documents import read_document
-from sb3_ext.config.kinds import validate_flags
 from sb3_ext.config.sources import SINGLE_ENTRY, read_entries
 from sb3_ext.errors import InputError
 from sb3_ext.loading.layout import locate
 from sb3_ext.loading.own_code import refuse_own_modules, register_env, with_python_objects
 from sb3_ext.loading.stored_run import StoredRun, own_sources, read_run
 from sb3_ext.loading.trust import restricted_imports, vet_run
+from sb3_ext.rules.validation import validate_flags
 from sb3_ext.runs.displays import claimed_tensorboard_folder
 from sb3_ext.runs.ranks import resume_command
 from sb3_ext.storage.imports import import_modules

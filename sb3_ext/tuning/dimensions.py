@@ -9,9 +9,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from pydantic import BaseModel, ConfigDict, StrictBool
 
 from sb3_ext.config.documents import PYTHON_OBJECT
-from sb3_ext.config.kinds import Positive, Real, as_number, validate_model
 from sb3_ext.config.plain_data import plain
 from sb3_ext.errors import OptionError
+from sb3_ext.rules.validation import Finite, Positive, as_number, validate_model
 
 _FORMS = "{low: 0.1, high: 1.0}, with log: true or a step if you like, or {choices: [a, b]}"
 
@@ -19,8 +19,8 @@ _FORMS = "{low: 0.1, high: 1.0}, with log: true or a step if you like, or {choic
 class _Spec(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    low: Real | None = None
-    high: Real | None = None
+    low: Finite | None = None
+    high: Finite | None = None
     log: StrictBool = False
     step: Positive | None = None
     choices: list[Any] | None = None

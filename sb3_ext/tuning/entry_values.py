@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from sb3_ext.config import RunConfig
-from sb3_ext.config.constructor import constructor_arguments
+from sb3_ext.config.constructor import checked_arguments
 from sb3_ext.config.registry import keyword_parameters
 
 
@@ -16,13 +16,8 @@ class EntryValues:
 
     @cached_property
     def _values(self) -> dict[str, Any]:
-        config = self._config
-        defaults = {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
-        if hasattr(config.algorithm, "plain_data_options"):  # a preset's defaults are not in its signature
-            arguments: Any = constructor_arguments(config, None) | {"env": None, "_init_setup_model": False}
-            model = config.algorithm(**arguments)
-            defaults = {name: getattr(model, name, default) for name, default in defaults.items()}
-        return {"n_envs": 1} | defaults | config.hyperparams
+        defaults = {name: value for name, value in checked_arguments(self._config).items() if name != "policy"}
+        return {"n_envs": 1} | defaults | self._config.hyperparams
 
     def get(self, key: str) -> Any:
         """None where neither the entry nor the constructor says."""

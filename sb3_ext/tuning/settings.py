@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from sb3_ext.config import RunConfig
-from sb3_ext.config.kinds import Count, Positive, Whole, validate_flags
 from sb3_ext.config.settings import PathText
 from sb3_ext.errors import InputError
+from sb3_ext.rules.validation import Count, Positive, Whole, validate_flags
 from sb3_ext.storage.run_folder import env_folder_name
 
 _LEAST_EVALUATIONS = 4

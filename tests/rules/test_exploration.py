@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from sb3_ext.policies.explorer import Explorer
-from sb3_ext.rules.choices import build_choice
 from sb3_ext.rules.exploration import ENTROPY, EXPLORATIONS, GREEDY, RANDOM, Exploration, consensus
 from sb3_ext.rules.schedules import Clocks
+from sb3_ext.rules.validation import build_choice
 
 N_ENVS = 4000
 

@@ -4,8 +4,8 @@ import pytest
 
 import sb3_ext
 from sb3_ext.errors import OptionError
-from sb3_ext.rules.choices import Share
 from sb3_ext.rules.schedules import Clocks, ProgressSchedule, parse_schedule
+from sb3_ext.rules.validation import Share
 from tests.toys import SMALL, OnStep, noise_env
 
 POINTS = [[10, 1], [20, 3], [40, 0]]
