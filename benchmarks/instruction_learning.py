@@ -23,7 +23,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 import sb3_ext
-from sb3_ext.envs.batches import before_resets, set_rows
+from sb3_ext.envs.observations import before_resets, set_rows
 from sb3_ext.envs.vector import EnvPoolVecEnv, Infos, Transition, make_pool
 from sb3_ext.language.minigrid_events import MiniGridView
 from sb3_ext.runs.evaluation import evaluate

@@ -17,8 +17,7 @@ import numpy as np
 from language_arms import SEEDS, TUNING_SEEDS, best_setting, count_successes, gain
 from results import Results
 
-from sb3_ext.envs.montezuma import MontezumaTask
-from sb3_ext.envs.montezuma_tasks import TaskSpec, find_task
+from sb3_ext.envs.montezuma import MontezumaTask, TaskSpec, find_task
 
 STEPS = 50_000
 TUNING_TASKS = (4, 6, 14)

@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from sb3_ext.config import load_config as load_config
     from sb3_ext.envs.ale_vec_env import AleVecEnv as AleVecEnv
     from sb3_ext.envs.masks import RecordFinalMask as RecordFinalMask
-    from sb3_ext.envs.multitask import make_multitask_env as make_multitask_env
     from sb3_ext.envs.resumable import make_resumable as make_resumable
     from sb3_ext.envs.shaping import PotentialShaping as PotentialShaping
     from sb3_ext.envs.task_normalize import TaskNormalize as TaskNormalize
+    from sb3_ext.envs.tasks import make_multitask_env as make_multitask_env
     from sb3_ext.envs.vector import as_vec_env as as_vec_env
     from sb3_ext.envs.vector import make_vec_env as make_vec_env
     from sb3_ext.errors import InputError as InputError
@@ -73,7 +73,7 @@ _EXPORTS = {
     "TD3": "sb3_ext.algorithms.td3",
     "SAC": "sb3_ext.algorithms.sac",
     "PPO": "sb3_ext.algorithms.ppo",
-    "make_multitask_env": "sb3_ext.envs.multitask",
+    "make_multitask_env": "sb3_ext.envs.tasks",
     "TaskNormalize": "sb3_ext.envs.task_normalize",
     "WorkerVecEnv": "sb3_ext.processes.worker_env",
     "AleVecEnv": "sb3_ext.envs.ale_vec_env",
@@ -114,7 +114,7 @@ _EXPORTS = {
     "load": "sb3_ext.loading",
 }
 
-gymnasium.register("sb3_ext/DeepSea-v0", entry_point="sb3_ext.envs.deep_sea:DeepSea")
+gymnasium.register("sb3_ext/DeepSea-v0", entry_point="sb3_ext.envs.diagnostic:DeepSea")
 gymnasium.register("sb3_ext/MontezumaTask-v0", entry_point="sb3_ext.envs.montezuma:MontezumaTask")
 
 # Hidden from type checkers, which cannot read a computed `__all__` and would let misspelt names through `__getattr__`.

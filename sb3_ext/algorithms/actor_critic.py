@@ -17,7 +17,7 @@ from sb3_ext.algorithms.off_policy import OffPolicyExtension
 from sb3_ext.algorithms.options import ActorCriticOptions
 from sb3_ext.algorithms.target_networks import TargetNetworks
 from sb3_ext.engine.measured_steps import MeasuredSteps
-from sb3_ext.policies.batch_norm_actor import with_batch_norm_actor
+from sb3_ext.policies.actor_critic import with_batch_norm_actor
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.actor_critic_losses import critic_loss, td_errors
 from sb3_ext.rules.backups import mean_of

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.dqn_hogwild import DQNHogwild
 from sb3_ext.algorithms.dqn_rollouts import DQNRollouts
-from sb3_ext.envs.batches import rows
+from sb3_ext.envs.observations import rows
 from sb3_ext.errors import OptionError, WorkerError
 from sb3_ext.parallel.actors import Actors
 from sb3_ext.parallel.collectors import Behaviour, CentralInference, Collector, normalize_steps

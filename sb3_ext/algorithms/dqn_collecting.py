@@ -39,6 +39,10 @@ class DQNCollecting(DQNPredicting):
         return []
 
     @property
+    def _env_tasks(self) -> np.ndarray:
+        return np.zeros(self.n_envs, np.int64)
+
+    @property
     def _predicts_itself(self) -> bool:
         """Whether a user's `predict` or `_predict` is in play."""
         return is_replaced(self, "predict") or self._policy_chooses
@@ -57,7 +61,7 @@ class DQNCollecting(DQNPredicting):
     def _setup_exploration(self, rule: Exploration) -> None:
         network = self.policy.q_net
         exists = network.exists.cpu().numpy() if isinstance(network, QNetwork) else self._actions.exists[None]
-        self._explorer = Explorer(rule, self.n_envs, self.task_names, exists)
+        self._explorer = Explorer(rule, self._env_tasks, self.task_names, exists)
         self._explorer.reschedule(self._clocks())
         if len(getattr(self, "_episode_heads", ())) != self.n_envs:
             self._episode_heads = np.zeros(self.n_envs, np.int64)

@@ -11,7 +11,7 @@ from sb3_ext.engine.torch_q import TorchQEngine
 from sb3_ext.errors import InputError
 from sb3_ext.networks.action_layout import ActionLayout
 from sb3_ext.policies.explorer import Explorer
-from sb3_ext.policies.observations import as_batch, rows_of
+from sb3_ext.policies.prediction import as_batch, rows_of
 from sb3_ext.rules.exploration import consensus
 from sb3_ext.rules.overrides import is_replaced
 

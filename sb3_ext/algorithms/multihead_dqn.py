@@ -13,11 +13,11 @@ from sb3_ext.algorithms.dqn import DQN
 from sb3_ext.algorithms.dqn_diagnostics import NOT_ON_SCREEN, default_action_names
 from sb3_ext.algorithms.options import Layout, MultiHeadDQNOptions
 from sb3_ext.envs.task_normalize import TaskNormalize
-from sb3_ext.envs.tasks import Task, TaskSet
+from sb3_ext.envs.tasks import Task, TaskSet, tasks_in_turn
 from sb3_ext.errors import InputError
 from sb3_ext.networks.q_network import Architecture, TaskShape
 from sb3_ext.policies.dqn import CnnPolicy, DQNPolicy, MultiInputPolicy
-from sb3_ext.policies.task_agent import TaskAgent
+from sb3_ext.policies.prediction import TaskAgent
 
 _LONGEST_KEY_ON_SCREEN = 33  # SB3's table cuts longer ones, and fails if two are then alike
 
@@ -51,6 +51,10 @@ class MultiHeadDQN(DQN):
     def task_names(self) -> list[str]:
         return self._task_set.names
 
+    @property
+    def _env_tasks(self) -> np.ndarray:
+        return self._task_set.env_tasks
+
     def for_task(self, name: str, normalizer: VecNormalize | None = None) -> TaskAgent:
         """An agent for that task's own env. It normalises with `normalizer`, or else as the model's env does."""
         if self.layout == "joint":
@@ -63,7 +67,8 @@ class MultiHeadDQN(DQN):
                 raise InputError("this is not a MultiHeadDQN model: it names no tasks")
             self._tasks = [task._asdict() for task in TaskSet.of(self.env).tasks]
             self._task_episodes = {task["name"]: deque(maxlen=self._stats_window_size) for task in self._tasks}
-        self._task_set = TaskSet([Task(**task) for task in self._tasks])
+        env_tasks = tasks_in_turn(self.n_envs, len(self._tasks)) if self.env is None else TaskSet.of(self.env).env_tasks
+        self._task_set = TaskSet([Task(**task) for task in self._tasks], env_tasks)
         self._check_env()
         if self._task_set.has_images and self.policy_class is DQNPolicy:
             self.policy_class = MultiInputPolicy
@@ -95,7 +100,7 @@ class MultiHeadDQN(DQN):
         return replace(super()._architecture(), tasks=tuple(shapes), joint=self.layout == "joint")
 
     def _buffer_options(self) -> dict[str, Any]:
-        return super()._buffer_options() | {"n_tasks": len(self.tasks), "joint": self.layout == "joint"}
+        return super()._buffer_options() | {"env_tasks": self._env_tasks, "joint": self.layout == "joint"}
 
     def _env_has_masks(self) -> bool:
         return self.env is not None and any(task.has_masks for task in TaskSet.of(self.env).tasks)

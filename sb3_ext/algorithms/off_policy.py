@@ -20,9 +20,8 @@ from sb3_ext.algorithms.replay_files import ReplayFiles
 from sb3_ext.algorithms.target_networks import TargetNetworks
 from sb3_ext.processes.ranks import refuse_ranks
 from sb3_ext.replay.batch import Batch
-from sb3_ext.replay.buffer import ReplayBuffer
+from sb3_ext.replay.buffer import ReplayBuffer, refill
 from sb3_ext.replay.samplers import Sampler, parse_replay
-from sb3_ext.replay.transfer import refill
 from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.validation import Choice
 
@@ -56,7 +55,10 @@ class OffPolicyExtension(ReplayFiles):
         chosen = self.replay_buffer_class
         buffer_class = chosen if chosen is not None and issubclass(chosen, ReplayBuffer) else ReplayBuffer
         spaces = self.observation_space, self.action_space
-        return buffer_class(size, *spaces, self.device, n_envs, self.optimize_memory_usage, **self._buffer_options())
+        options = self._buffer_options()
+        if "env_tasks" in options:  # a loaded buffer may have another number of envs
+            options["env_tasks"] = np.resize(options["env_tasks"], n_envs)
+        return buffer_class(size, *spaces, self.device, n_envs, self.optimize_memory_usage, **options)
 
     @contextmanager
     def _with_our_buffer(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.replay.advantages import estimate_advantages
+from sb3_ext.replay.kernels import estimate_advantages
 from sb3_ext.rules.overrides import is_replaced
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ext.envs.batches import rows
+from sb3_ext.envs.observations import rows
 from sb3_ext.errors import OptionError
 from sb3_ext.rules.validation import construct, validated
 from sb3_ext.storage.imports import import_object

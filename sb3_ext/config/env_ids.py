@@ -10,7 +10,7 @@ from importlib import import_module
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from sb3_ext.envs.zoo_envs import register_velocity_masked_envs
+from sb3_ext.envs.diagnostic import register_velocity_masked_envs
 from sb3_ext.errors import InputError, did_you_mean
 from sb3_ext.storage.imports import import_object
 

@@ -22,15 +22,13 @@ from sb3_ext.config.language import InstructionConfig
 from sb3_ext.config.names import import_class, resolve_names
 from sb3_ext.config.recipe import Call, EnvRecipe
 from sb3_ext.envs.ale_vec_env import AleVecEnv
-from sb3_ext.envs.contract import broken_contract
-from sb3_ext.envs.finite import FiniteCheck
+from sb3_ext.envs.checks import FiniteCheck, broken_contract
 from sb3_ext.envs.masks import RecordFinalMask
-from sb3_ext.envs.monitor import RecentMonitor
-from sb3_ext.envs.multitask import make_multitask_env
-from sb3_ext.envs.resumable import make_resumable
+from sb3_ext.envs.observations import without_text
+from sb3_ext.envs.resumable import RecentMonitor, make_resumable
 from sb3_ext.envs.subprocess_env import ShieldedSubprocVecEnv
 from sb3_ext.envs.task_normalize import TaskNormalize
-from sb3_ext.envs.text_observations import without_text
+from sb3_ext.envs.tasks import make_multitask_env
 from sb3_ext.envs.vector import EnvPoolVecEnv, in_sync_vector_env, make_pool
 from sb3_ext.errors import OptionError
 

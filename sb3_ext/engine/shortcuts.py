@@ -14,8 +14,7 @@ from sb3_ext.engine.watch import Watch
 from sb3_ext.policies.explorer import Explorer
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
-from sb3_ext.replay.samplers import PrioritizedSampler, Sampler
-from sb3_ext.rules.overrides import replaced_methods
+from sb3_ext.replay.samplers import PrioritizedSampler
 from sb3_ext.rules.randomness import global_generator
 from sb3_ext.rules.schedules import Clocks
 
@@ -30,12 +29,8 @@ class Shortcuts:
             type(engine) is FusedQEngine
             and not explorer.has_own_scores
             and type(buffer) is ReplayBuffer
-            and buffer.is_ordinary
             and buffer.n_envs == len(explorer.exists)
-            and type(buffer.sampler) in (Sampler, PrioritizedSampler)
-            and not buffer.sampler.include_latest
-            and (buffer.observations.dtype, buffer.observations.ndim) == (np.float32, 3)
-            and not any(map(replaced_methods, (buffer, buffer.storage, buffer.sampler)))
+            and buffer.arrays() is not None
         )
 
     def __init__(self, engine: FusedQEngine, explorer: Explorer, buffer: Any, episode_heads: np.ndarray) -> None:
@@ -45,20 +40,9 @@ class Shortcuts:
         self.acting = hold(q_shortcuts.Acting(generator, program, explorer.choosing(), explorer.exists, episode_heads))
         self.noise, self.actions = engine.noise[0], np.zeros(buffer.n_envs, np.int64)
 
-        size, sampler = buffer.rewards.size, buffer.sampler.state_dict()
-        head_masks = buffer.columns.get("head_masks", np.zeros((size, 0), bool))
-        by_index = buffer.observations, buffer.next_observations, buffer.actions, head_masks
-        self._replay = q_shortcuts.Replay._make(
-            [
-                *(generator, buffer.extent().written),
-                *(array.reshape(size, array.size // size) for array in by_index),
-                *(buffer.rewards, buffer.dones, buffer.timeouts),
-                *(sampler.get("trees", np.zeros((0, 0))), sampler.get("highest", np.zeros(0))),
-                buffer.bootstrap[1] if buffer.bootstrap else 1.0,
-            ]
-        )
+        self._replay = q_shortcuts.Replay(generator, buffer.arrays())
         self.storing = hold(self._replay)
-        self._batch_size, self._is_prioritized = 0, bool(sampler)
+        self._batch_size, self._is_prioritized = 0, type(buffer.sampler) is PrioritizedSampler
         self._watch = Watch([vars(explorer), vars(buffer), vars(buffer.sampler), buffer.columns])
         self._parts, self._n_attributes = _written_parts(buffer), len(vars(buffer))
 

@@ -22,7 +22,7 @@ from stable_baselines3.common.type_aliases import GymResetReturn, GymStepReturn
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_ext.envs.lean import LeanVecEnv
-from sb3_ext.envs.monitor import RecentMonitor
+from sb3_ext.envs.resumable import RecentMonitor
 from sb3_ext.errors import InputError, OptionError, did_you_mean
 from sb3_ext.rules.validation import Count, Probability, validated
 
@@ -55,7 +55,7 @@ class AleVecEnv(LeanVecEnv):
         screen_size: int = 84,
         terminal_on_life_loss: bool = True,
         clip_reward: bool = True,
-        env_kwargs: Mapping[str, Any] | None = None,
+        env_kwargs: Mapping[str, object] | None = None,
         monitor_dir: str | Path | None = None,
         monitor_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
@@ -155,10 +155,10 @@ class _Game(gymnasium.Env):
         self.observation_space = emulators.screen_space
         self.action_space = spaces.Discrete(len(emulators.action_names))
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> GymResetReturn:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> GymResetReturn:
         return self._emulators.restart(self._slot, seed)
 
-    def step(self, action: Any) -> GymStepReturn:
+    def step(self, action: int) -> GymStepReturn:
         screen, reward, is_over, info = self._emulators.outcome(self._slot)
         return screen, reward, is_over, info["episode_frame_number"] >= self._frame_limit, info
 
@@ -179,7 +179,7 @@ class _LifeAsEpisode(gymnasium.Wrapper):
         self._lives, self._next_life = info["lives"], None
         return screen, info
 
-    def step(self, action: Any) -> GymStepReturn:
+    def step(self, action: int) -> GymStepReturn:
         screen, reward, terminated, truncated, info = self.env.step(action)
         lives = info.get("lives", self._lives)
         lost_one = 0 < lives < self._lives  # some games run on for a moment with none left
@@ -205,7 +205,7 @@ def _atari_spec(env_id: str) -> EnvSpec:
     return games[name]
 
 
-def _game_settings(spec: EnvSpec, given: Mapping[str, Any]) -> dict[str, Any]:
+def _game_settings(spec: EnvSpec, given: Mapping[str, object]) -> dict[str, Any]:
     for name, value in given.items():
         if name not in _GAME_SETTINGS and (name, value) != ("frameskip", 1):  # `frame_skip` does all the skipping
             raise OptionError(f"env_kwargs.{name}", f"ale-py's vector env takes only {', '.join(_GAME_SETTINGS)}")

@@ -1,21 +1,94 @@
-"""Short tasks in Montezuma's Revenge: reach a place without losing a life."""
+"""Short tasks in Montezuma's Revenge: reach a place without losing a life.
+
+A task file has one JSON object a line, with a start, a goal and sentences.
+"""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sb3_ext.envs.montezuma_tasks import FIRST_ROOM_TASKS, RAM_SIZE, SPARE_LIVES, X, Y, find_task
-from sb3_ext.errors import InputError, OptionError
+from sb3_ext.errors import InputError, OptionError, did_you_mean
+from sb3_ext.storage.records import read_records
 
+FIRST_ROOM_TASKS = Path(__file__).with_name("montezuma_first_room.jsonl")
+FORMAT = 1
+RAM_SIZE = 128
+ROOM, X, Y, SPARE_LIVES = 3, 42, 43, 58  # addresses in the console's RAM
 ACTIONS = ("NOOP", "FIRE", "UP", "RIGHT", "LEFT", "DOWN", "RIGHTFIRE", "LEFTFIRE")
 SETTLING_FRAMES = 20  # the picture and the sprites need a moment to follow RAM that was written from outside
 
+Byte = Annotated[int, Field(ge=0, le=255)]
+
+
+class Place(BaseModel):
+    """Where the player stands."""
+
+    model_config = ConfigDict(extra="forbid")
+    room: Byte
+    x: Byte
+    y: Byte
+
+
+class Goal(Place):
+    """A place to reach within `tolerance`, and perhaps an address of the RAM that must be set by then."""
+
+    tolerance: Byte = 5
+    ram_nonzero: Annotated[int, Field(ge=0, lt=RAM_SIZE)] | None = None
+
+    def is_met(self, ram: np.ndarray) -> bool:
+        distance = max(abs(int(ram[X]) - self.x), abs(int(ram[Y]) - self.y))
+        arrived = ram[ROOM] == self.room and distance <= self.tolerance
+        return bool(arrived and (self.ram_nonzero is None or ram[self.ram_nonzero]))
+
+
+class TaskSpec(BaseModel):
+    """One line of a task file."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    format: int = FORMAT
+    task: str
+    start: Place
+    goal: Goal
+    descriptions: list[str] = Field(min_length=1)
+    start_ram: list[Byte] | None = Field(None, min_length=RAM_SIZE, max_length=RAM_SIZE)
+    checkpoint: str | None = None  # where `start_ram` came from
+
+
+def read_tasks(path: str | Path = FIRST_ROOM_TASKS) -> dict[str, TaskSpec]:
+    """Read a task file's tasks, by name."""
+    tasks: dict[str, TaskSpec] = {}
+    for line, row in read_records(path, ["task"]):
+        if row.get("format", FORMAT) != FORMAT:
+            raise InputError(f"{path}:{line}: task format {row['format']!r}; this version of sb3-ext reads {FORMAT}")
+        try:
+            task = TaskSpec.model_validate(row)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(f"{path}:{line}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+        if task.task in tasks:
+            raise InputError(f"{path}:{line}: task {task.task!r} is defined twice")
+        if task.start_ram is None and task.start.room != 1:
+            raise InputError(f"{path}:{line}: a start outside the first room (room 1) needs 'start_ram'")
+        tasks[task.task] = task
+    return tasks
+
+
+def find_task(path: str | Path, name: str | int | None) -> TaskSpec:
+    """Find the task called `name`, or the file's first."""
+    tasks = read_tasks(path)
+    if name is None and tasks:
+        return next(iter(tasks.values()))
+    if str(name) not in tasks:
+        raise InputError(f"{path} has no task {name!r}; it has {', '.join(tasks)}.{did_you_mean(str(name), tasks)}")
+    return tasks[str(name)]
+
 
 class MontezumaTask(gymnasium.Env):
-    """Pays 1 at the goal and nothing else. The goal and a lost life both end the episode.
+    """One task as an env, which pays 1 at the goal and nothing else. The goal and a lost life both end the episode.
 
     :param task: A name in `task_file`; by default its first.
     :param description: Which of the task's sentences the attribute `mission` holds.
@@ -66,14 +139,14 @@ class MontezumaTask(gymnasium.Env):
     def get_action_meanings(self) -> list[str]:
         return list(ACTIONS)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         self._emulator.restoreState(self._start)
         self._held_action = self._steps = 0
         self._emulator.act(self._joystick[0])  # a snapshot holds no picture
         return self._observe(), {}
 
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, bool]]:
         # Actions stick by our generator, not the emulator's, so that `np_random` and the actions fix an episode.
         for draw in self.np_random.random(self.frameskip).tolist():
             if draw >= self.repeat_action_probability:

@@ -10,13 +10,16 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 _LIBRARIES = ("gymnasium.", "stable_baselines3.", "sb3_ext.")
 
 
-def layers_of(venv: Any) -> list[Any]:
-    """From the outside in. The last may be no VecEnv at all, under a wrapper that adapts another library's batch."""
+def layers_of(venv: VecEnv) -> list[Any]:
+    """List a VecEnv's layers from the outside in. The last may be another library's batch, and no VecEnv at all."""
     return [venv, *layers_of(venv.venv)] if isinstance(venv, VecEnvWrapper) else [venv]
 
 
 def offers(venv: VecEnv, method: str) -> bool:
-    """Also right for a hand-written VecEnv whose `get_attr` is a stub that raises, or that gives None for any name."""
+    """Whether the envs have a method.
+
+    This is also right for a hand-written VecEnv whose `get_attr` is a stub that raises, or gives None for any name.
+    """
     innermost = layers_of(venv)[-1]
     if isinstance(innermost, VecEnv) and type(innermost).has_attr is not VecEnv.has_attr:
         try:
@@ -33,12 +36,13 @@ def runs_users_code(venv: VecEnv) -> bool:
     """Whether a step calls, in this process, a class or a function that is not Gymnasium's, SB3's or ours."""
     parts = layers_of(venv)
     if isinstance(parts[-1], DummyVecEnv):
-        parts += [layer for env in parts[-1].envs for layer in _wrappers_and_env(env)]
+        parts += [layer for env in parts[-1].envs for layer in (env, *(w.env for w in wrappers_of(env)))]
     functions = [value for part in parts for value in getattr(part, "__dict__", {}).values() if isroutine(value)]
     return not all(str(getattr(code, "__module__", "")).startswith(_LIBRARIES) for code in [*parts, *functions])
 
 
-def _wrappers_and_env(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
-    yield env
-    if isinstance(env, gymnasium.Wrapper):
-        yield from _wrappers_and_env(env.env)
+def wrappers_of(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
+    """Yield the wrappers of one env, from the outside in."""
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env

@@ -1,30 +1,33 @@
-"""Putting an env back in the middle of its episode without pickling it.
+"""What a checkpoint needs of an env: a way back into the middle of its episode, and a Monitor that does not grow.
 
 Simulators do not survive pickling, but most are deterministic: from the same generator state, the same actions lead to
 the same place. So the bare env is replayed, and the wrappers around it get their attributes back.
 """
 
-from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.env_checker import data_equivalence
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymResetReturn
 
+from sb3_ext.envs.observations import Info
+from sb3_ext.envs.probing import wrappers_of
 from sb3_ext.storage.attributes import capture, has_own_state, restore
 from sb3_ext.storage.randomness import GENERATORS, generator_state, set_generator_state
 from sb3_ext.storage.snapshots import is_plain
 
+KEPT_EPISODES = 100
 _NUMBERS = {bool, int, float}
 _GENERATORS = set(GENERATORS)  # looked up on every reset, where `isinstance` is slow
 
 
 def make_resumable(env: gymnasium.Env) -> gymnasium.Env:
     """Slip an `EpisodeLog` in under all of `env`'s wrappers. Call it on the outermost one."""
-    wrappers = list(_wrappers(env))
+    wrappers = list(wrappers_of(env))
     log = next((wrapper for wrapper in wrappers if isinstance(wrapper, EpisodeLog)), None)
     if log is None:
         log = EpisodeLog(wrappers[-1].env if wrappers else env)
@@ -32,12 +35,6 @@ def make_resumable(env: gymnasium.Env) -> gymnasium.Env:
             wrappers[-1].env = log
     log.outermost = env if wrappers else log
     return log.outermost
-
-
-def _wrappers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
-    while isinstance(env, gymnasium.Wrapper):
-        yield env
-        env = env.env
 
 
 class EpisodeLog(gymnasium.Wrapper):
@@ -54,16 +51,16 @@ class EpisodeLog(gymnasium.Wrapper):
         self._replays = not (self._opted_out or has_own_state(env))
         self._start: dict[str, Any] | None = None  # None: the episode was under way when the log was put in
         self._emulator: Any = None
-        self._actions: list[Any] = []
+        self._actions: list[object] = []
         self._observation: Any = None
-        self._info: dict[str, Any] = {}
+        self._info: Info = {}
         self._lost = False
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
         return self.env.spec
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> GymResetReturn:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> GymResetReturn:
         if self._replays:
             numbers = {name: value for name, value in vars(self.env).items() if type(value) in _NUMBERS}
             self._start = {"seed": seed, "options": options, "numbers": numbers, "generators": self._generators()}
@@ -72,7 +69,7 @@ class EpisodeLog(gymnasium.Wrapper):
         self._observation, info = self.env.reset(seed=seed, options=options)
         return self._observation, info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[Any, SupportsFloat, bool, bool, Info]:
         if self._lost:
             return self._observation, 0.0, False, True, dict(self._info)
         if self._replays:
@@ -131,7 +128,7 @@ class EpisodeLog(gymnasium.Wrapper):
         return data_equivalence(self._observation, saved["observation"], exact=True)
 
     def _others(self) -> list[gymnasium.Wrapper]:
-        return [wrapper for wrapper in _wrappers(self.outermost) if wrapper is not self]
+        return [wrapper for wrapper in wrappers_of(self.outermost) if wrapper is not self]
 
     def _generators(self) -> dict[str, Any]:
         return {name: generator_state(value) for name, value in vars(self.env).items() if type(value) in _GENERATORS}
@@ -140,3 +137,12 @@ class EpisodeLog(gymnasium.Wrapper):
         for name, state in states.items():
             if type(generator := vars(self.env).get(name)) in _GENERATORS:
                 set_generator_state(generator, state)
+
+
+class RecentMonitor(Monitor):
+    """SB3's Monitor with only the last episodes in memory, and so in a checkpoint. Its file still has them all."""
+
+    def reset(self, **kwargs: Any) -> GymResetReturn:
+        for history in (self.episode_returns, self.episode_lengths, self.episode_times):
+            del history[:-KEPT_EPISODES]
+        return super().reset(**kwargs)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, is_vecenv_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_ext.envs.batches import before_resets
-from sb3_ext.envs.extra_features import ExtraFeatures
+from sb3_ext.envs.observations import ExtraFeatures, Info, before_resets
 from sb3_ext.errors import InputError, NonFiniteError, OptionError
 from sb3_ext.rules.schedules import Clocks, Linear, OfProgressRemaining, Schedule, ScheduleSpec, parse_schedule
 
@@ -51,7 +51,7 @@ class PotentialShaping(VecEnvWrapper):
     def __init__(
         self,
         venv: VecEnv,
-        potential: Callable[[Any], Any],
+        potential: Callable[[Any], ArrayLike],
         coef: ScheduleSpec = 1.0,
         gamma: float = 0.99,
         *,
@@ -111,7 +111,7 @@ class PotentialShaping(VecEnvWrapper):
             self._restart(ended, observations)
         return self._with_history(observations), np.array(shaped, np.float32), dones, infos
 
-    def _add_bonuses(self, rewards: list[float], ended: list[int], infos: list[dict[str, Any]]) -> list[float]:
+    def _add_bonuses(self, rewards: list[float], ended: list[int], infos: list[Info]) -> list[float]:
         coef, shaped = self.current_coef, []
         for slot, reward in enumerate(rewards):
             terminated = slot in ended and not infos[slot].get("TimeLimit.truncated", False)
@@ -123,7 +123,7 @@ class PotentialShaping(VecEnvWrapper):
             shaped.append(reward + bonus)
         return shaped
 
-    def _evaluate(self, observations: Any) -> list[float]:
+    def _evaluate(self, observations: VecEnvObs) -> list[float]:
         if not self.enabled:
             return [0.0] * self.num_envs
         values = np.asarray(self.potential(observations)).ravel().tolist()
@@ -133,20 +133,20 @@ class PotentialShaping(VecEnvWrapper):
             raise NonFiniteError(f"the shaping potential is {values} after {self._env_steps} steps")
         return values
 
-    def _restart(self, slots: list[int], observations: Any) -> None:
+    def _restart(self, slots: list[int], observations: VecEnvObs) -> None:
         self._memory.restart(slots, observations)
         coef, potentials = self.current_coef, self._evaluate(observations)
         for slot in slots:
             self._scaled_potentials[slot] = coef * potentials[slot]
             self._true_returns[slot] = self._shaped_returns[slot] = 0.0
 
-    def _close_episode(self, slot: int, info: dict[str, Any]) -> None:
+    def _close_episode(self, slot: int, info: Info) -> None:
         info["true_return"] = self._true_returns[slot]
         info["shaped_return"] = self._shaped_returns[slot]
         if self._extra and (history := self._memory.history()) is not None:
             info["terminal_observation"] = self._extra.join(info["terminal_observation"], history[slot])
 
-    def _with_history(self, observations: Any) -> Any:
+    def _with_history(self, observations: VecEnvObs) -> VecEnvObs:
         if self._extra and (history := self._memory.history()) is not None:
             return self._extra.join(observations, history)
         return observations
@@ -171,6 +171,7 @@ class PotentialShaping(VecEnvWrapper):
 
 
 def check_shapeable(venv: VecEnv, gamma: float, wrapper: str = "PotentialShaping") -> None:
+    """Refuse an env or a discount under which shaping would be lost or wrong."""
     if not isinstance(venv, VecEnv):
         raise InputError(f"shaping wraps a VecEnv, not a {type(venv).__name__}: build one with make_vec_env")
     if is_vecenv_wrapped(venv, VecNormalize):
@@ -183,6 +184,7 @@ def check_shapeable(venv: VecEnv, gamma: float, wrapper: str = "PotentialShaping
 
 
 def parse_coefficient(coef: ScheduleSpec, total_timesteps: int | None) -> Schedule:
+    """Read the shaping coefficient, whose schedule can follow only the clocks that an env has."""
     schedule = parse_schedule("coef", coef)
     if getattr(schedule, "clock", None) == "gradient_steps":
         raise OptionError("coef.clock", "an env cannot count gradient steps; use env_steps or episodes")

@@ -24,13 +24,12 @@ from stable_baselines3.common.type_aliases import GymResetReturn
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_ext.envs.batches import rows, set_rows
-from sb3_ext.envs.text_observations import text_keys, without_text
+from sb3_ext.envs.observations import Info, rows, set_rows, text_keys, without_text
 from sb3_ext.errors import InputError, OptionError, did_you_mean
 from sb3_ext.rules.validation import Count, validated
 
 Backend = Literal["envpool", "gymnasium"]
-Infos = list[dict[str, Any]]
+Infos = list[Info]
 Transition = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos]
 
 _SEALED = "sb3_ext.info"
@@ -38,7 +37,7 @@ _ENVPOOL_BOOKKEEPING = ("env_id", "players", "elapsed_step")
 
 
 def as_vec_env(env: VectorEnv | VecEnv) -> VecEnv:
-    """A Gymnasium `VectorEnv` or an EnvPool pool as an SB3 VecEnv, with true episode statistics.
+    """Adapt a Gymnasium `VectorEnv` or an EnvPool pool to an SB3 VecEnv, with true episode statistics.
 
     Text in a Dict observation, such as MiniGrid's mission, is left out of it and read with `get_attr`.
     """
@@ -82,7 +81,7 @@ def make_vec_env(
         vec_env_cls = in_sync_vector_env
     if backend != "envpool":
 
-        def wrap(env: gymnasium.Env, **kwargs: Any) -> gymnasium.Env:
+        def wrap(env: gymnasium.Env, **kwargs: object) -> gymnasium.Env:
             return without_text(wrapper_class(env, **kwargs) if wrapper_class else env)
 
         return env_util.make_vec_env(
@@ -107,7 +106,7 @@ def make_vec_env(
 
 
 def in_sync_vector_env(factories: Sequence[Callable[[], gymnasium.Env]], **kwargs: Any) -> VecEnv:
-    """Takes the place of `DummyVecEnv`."""
+    """Step envs in Gymnasium's `SyncVectorEnv`. This takes the place of `DummyVecEnv`."""
     kwargs.setdefault("autoreset_mode", AutoresetMode.SAME_STEP)
     return GymnasiumVecEnv(SyncVectorEnv([partial(_SealedInfo.around, make) for make in factories], **kwargs))
 
@@ -123,12 +122,13 @@ class _SealedInfo(gymnasium.Wrapper):
         observation, info = self.env.reset(**kwargs)
         return observation, {_SEALED: (deepcopy(info),)}
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> tuple:
         *outcome, info = self.env.step(action)
         return *outcome, {_SEALED: (deepcopy(info),)}
 
 
 def envpool_ids() -> list[str]:
+    """List the envs that EnvPool has."""
     try:
         import envpool
     except ImportError as error:
@@ -136,7 +136,8 @@ def envpool_ids() -> list[str]:
     return envpool.list_all_envs()
 
 
-def make_pool(env_id: object, n_envs: int, env_kwargs: dict[str, Any]) -> Any:
+def make_pool(env_id: object, n_envs: int, env_kwargs: dict[str, Any]) -> VectorEnv:
+    """Make an EnvPool pool, or say which of the arguments it refuses."""
     known = envpool_ids()
     if not isinstance(env_id, str) or env_id not in known:
         raise InputError(f"EnvPool has no env {env_id!r}.{did_you_mean(str(env_id), known)}")
@@ -158,10 +159,10 @@ class _Slot(gymnasium.Env):
     def __init__(self, render_mode: str | None) -> None:
         self.render_mode, self.t_start = render_mode, time.time()
 
-    def capture_episode(self) -> dict[str, Any]:
+    def capture_episode(self) -> dict[str, object]:
         return {}
 
-    def restore_episode(self, saved: dict[str, Any]) -> bool:
+    def restore_episode(self, saved: object) -> bool:
         return False
 
 
@@ -185,7 +186,7 @@ class _VectorAdapter(VecEnv):
         self._lost_episodes = False
 
     @abstractmethod
-    def _reset_all(self, seeds: list[int | None], options: dict[str, Any]) -> tuple[Any, Infos]: ...
+    def _reset_all(self, seeds: list[int | None], options: dict) -> tuple[VecEnvObs, Infos]: ...
 
     @abstractmethod
     def _step(self, actions: np.ndarray) -> Transition:
@@ -224,10 +225,10 @@ class _VectorAdapter(VecEnv):
     def _true_rewards(self, rewards: np.ndarray) -> np.ndarray:
         return rewards
 
-    def _is_game_over(self, info: dict[str, Any]) -> bool:
+    def _is_game_over(self, info: Info) -> bool:
         return True
 
-    def _count_episode(self, slot: int, info: dict[str, Any]) -> None:
+    def _count_episode(self, slot: int, info: Info) -> None:
         monitor = self._slots[slot]
         info["episode"] = {
             "r": round(float(self._returns[slot]), 6),
@@ -283,12 +284,12 @@ class _VectorAdapter(VecEnv):
             return [_decoded(self._texts[attr_name][slot]) for slot in self._get_indices(indices)]
         return [self._envs[slot].get_wrapper_attr(attr_name) for slot in self._get_indices(indices)]
 
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         if self._envs is self._slots and not self.has_attr(attr_name):
             raise AttributeError(f"the envs of {type(self.vector_env).__name__} have no attribute {attr_name!r} to set")
         self.env_method("set_wrapper_attr", attr_name, value, indices=indices)
 
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+    def env_method(self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object) -> list[Any]:
         return [self._envs[slot].get_wrapper_attr(method_name)(*args, **kwargs) for slot in self._get_indices(indices)]
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
@@ -330,7 +331,7 @@ class EnvPoolVecEnv(_VectorAdapter):
         self._is_atari = "episodic_life" in pool.config
         self._scores = np.zeros(self.num_envs)
 
-    def _reset_all(self, seeds: list[int | None], options: dict[str, Any]) -> tuple[Any, Infos]:
+    def _reset_all(self, seeds: list[int | None], options: dict) -> tuple[VecEnvObs, Infos]:
         if options:
             raise InputError(f"EnvPool takes no reset options, and was given {options}")
         if seeds[0] is not None:
@@ -359,7 +360,7 @@ class EnvPoolVecEnv(_VectorAdapter):
         return observations, rewards, terminated, truncated, infos
 
     @staticmethod
-    def _infos(info: dict[str, Any]) -> Infos:
+    def _infos(info: Info) -> Infos:
         own = {key: value for key, value in info.items() if key not in _ENVPOOL_BOOKKEEPING}
         return _split(own, len(info["env_id"]))
 
@@ -367,7 +368,7 @@ class EnvPoolVecEnv(_VectorAdapter):
         """Atari's rewards may be clipped, and its episodes may be lives."""
         return self._scores if self._is_atari else rewards
 
-    def _is_game_over(self, info: dict[str, Any]) -> bool:
+    def _is_game_over(self, info: Info) -> bool:
         return not self._is_atari or bool(info["terminated"])
 
     def get_images(self) -> Sequence[np.ndarray | None]:
@@ -386,7 +387,7 @@ class GymnasiumVecEnv(_VectorAdapter):
         self._remote = bare if isinstance(bare, AsyncVectorEnv) else None
         super().__init__(env, texts, bare.envs if isinstance(bare, SyncVectorEnv) else None)
 
-    def _reset_all(self, seeds: list[int | None], options: dict[str, Any]) -> tuple[Any, Infos]:
+    def _reset_all(self, seeds: list[int | None], options: dict) -> tuple[VecEnvObs, Infos]:
         observations, info = self.vector_env.reset(seed=seeds[0], options=options or None)
         return deepcopy(observations), _split(info, self.num_envs)
 
@@ -419,7 +420,7 @@ class GymnasiumVecEnv(_VectorAdapter):
     def has_attr(self, attr_name: str) -> bool:
         return self._is_in_workers(attr_name) or super().has_attr(attr_name)
 
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+    def env_method(self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object) -> list[Any]:
         if self._remote is None or not self._is_in_workers(method_name):
             return super().env_method(method_name, *args, indices=indices, **kwargs)
         if list(self._get_indices(indices)) != list(range(self.num_envs)):
@@ -459,7 +460,7 @@ def _remade_from_single_envs(env: VectorEnv) -> VectorEnv:
     return SyncVectorEnv([make] * env.num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
-def _split(info: dict[str, Any] | Infos, n_envs: int) -> Infos:
+def _split(info: Info | Infos, n_envs: int) -> Infos:
     """A dict of columns as a dict for each env. A column `_key` says which envs have `key`."""
     if isinstance(info, list):  # from `DictInfoToList`
         return info

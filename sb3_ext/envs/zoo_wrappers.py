@@ -9,7 +9,7 @@ from gymnasium import spaces
 from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from stable_baselines3.common.type_aliases import GymResetReturn, GymStepReturn
 
-from sb3_ext.envs.zoo_envs import MaskVelocityWrapper
+from sb3_ext.envs.diagnostic import MaskVelocityWrapper
 
 __all__ = [
     "ActionNoiseWrapper",
@@ -48,7 +48,7 @@ class FrameSkip(gymnasium.Wrapper):
             raise ValueError(f"skip must be at least 1, not {skip}")
         self.skip = skip
 
-    def step(self, action: Any) -> GymStepReturn:
+    def step(self, action: object) -> GymStepReturn:
         rewards: list[float] = []
         terminated = truncated = False
         while len(rewards) < self.skip and not (terminated or truncated):
@@ -69,7 +69,7 @@ class DelayedRewardWrapper(gymnasium.Wrapper):
         self._unpaid = []
         return self.env.reset(**kwargs)
 
-    def step(self, action: Any) -> GymStepReturn:
+    def step(self, action: object) -> GymStepReturn:
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._unpaid.append(float(reward))
         paid = 0.0
@@ -91,13 +91,13 @@ class TruncatedOnSuccessWrapper(gymnasium.Wrapper):
         self._streak = 0
         return self.env.reset(**kwargs)
 
-    def step(self, action: Any) -> GymStepReturn:
+    def step(self, action: object) -> GymStepReturn:
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._streak = self._streak + 1 if info.get("is_success") else 0
         succeeded = self._streak >= self.n_successes
         return observation, float(reward) + self.reward_offset, terminated, truncated or succeeded, info
 
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: object) -> np.ndarray:
         """Hindsight replay relabels rewards through this method, so it needs the offset too."""
         return self.env.get_wrapper_attr("compute_reward")(achieved_goal, desired_goal, info) + self.reward_offset
 
@@ -151,7 +151,7 @@ class HistoryWrapper(gymnasium.Wrapper):
         observation, reward, terminated, truncated, info = self.env.step(action)
         return self._push(observation, action), float(reward), terminated, truncated, info
 
-    def _push(self, observation: Any, action: np.ndarray | int) -> Any:
+    def _push(self, observation: object, action: np.ndarray | int) -> Any:
         for history, latest in ((self._observations, self._read(observation)), (self._actions, action)):
             history[:-1] = history[1:]
             history[-1] = latest
@@ -161,7 +161,7 @@ class HistoryWrapper(gymnasium.Wrapper):
         """The part of an observation, or of its space, whose history is kept."""
         return whole
 
-    def _write(self, whole: Any, history: Any) -> Any:
+    def _write(self, whole: Any, history: np.ndarray | spaces.Box) -> Any:
         return history
 
 
@@ -171,5 +171,5 @@ class HistoryWrapperObsDict(HistoryWrapper):
     def _read(self, whole: Any) -> Any:
         return whole["observation"]
 
-    def _write(self, whole: Any, history: Any) -> Any:
+    def _write(self, whole: Any, history: np.ndarray | spaces.Box) -> Any:
         return type(whole)({**whole, "observation": history})

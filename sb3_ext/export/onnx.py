@@ -14,7 +14,7 @@ from sb3_ext.errors import InputError, notice
 from sb3_ext.export.graph import ActingGraph
 from sb3_ext.loading import Agent
 from sb3_ext.loading.goals import joins_goal
-from sb3_ext.policies.distribution_checks import unchecked_distributions
+from sb3_ext.policies.actor_critic import unchecked_distributions
 from sb3_ext.storage.atomic import atomic_write
 
 

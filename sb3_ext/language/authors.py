@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext.envs.montezuma_tasks import RAM_SIZE, ROOM, Goal, Place, TaskSpec, X, Y
+from sb3_ext.envs.montezuma import RAM_SIZE, ROOM, Goal, Place, TaskSpec, X, Y
 from sb3_ext.errors import InputError
 from sb3_ext.storage.records import numbered_lines, read_text
 

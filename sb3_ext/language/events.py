@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ext.envs.batches import rows
+from sb3_ext.envs.observations import rows
 from sb3_ext.errors import InputError, OptionError, did_you_mean
 from sb3_ext.language.plan import Plan
 from sb3_ext.language.stage_view import BlockView, StageView

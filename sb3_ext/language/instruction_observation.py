@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.envs.extra_features import ExtraFeatures
+from sb3_ext.envs.observations import ExtraFeatures
 from sb3_ext.errors import InputError, OptionError
 from sb3_ext.language.text import plain_sentence
 

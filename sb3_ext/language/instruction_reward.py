@@ -13,7 +13,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, is_vecenv_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_ext.envs.batches import before_resets, rows
+from sb3_ext.envs.observations import before_resets, rows
 from sb3_ext.envs.shaping import check_shapeable
 from sb3_ext.errors import InputError, OptionError
 from sb3_ext.language.events import Events, EventSet, Step, event_set

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ext.envs.montezuma_tasks import RAM_SIZE, ROOM, SPARE_LIVES, X, Y
+from sb3_ext.envs.montezuma import RAM_SIZE, ROOM, SPARE_LIVES, X, Y
 from sb3_ext.errors import InputError
 from sb3_ext.language.events import EventSet, Step
 

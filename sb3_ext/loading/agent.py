@@ -11,7 +11,7 @@ from sb3_ext.errors import InputError
 from sb3_ext.loading.frames import FrameMemory
 from sb3_ext.loading.goals import join_goal, joins_goal
 from sb3_ext.loading.surroundings import Surroundings
-from sb3_ext.policies.observations import refuse_reset_result
+from sb3_ext.policies.prediction import refuse_reset_result
 
 
 class Agent:

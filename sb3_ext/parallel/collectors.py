@@ -12,7 +12,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
-from sb3_ext.envs.batches import rows
+from sb3_ext.envs.observations import rows
 from sb3_ext.networks.action_layout import ActionLayout
 from sb3_ext.parallel.seats import Seat, Step, choose_actions, present_masks, take_step
 from sb3_ext.policies.explorer import Explorer

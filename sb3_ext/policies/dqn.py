@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from sb3_ext.storage.atomic import saving_to
 
 
 class DQNPolicy(sb3.DQNPolicy):
-    """Takes SB3's arguments, and:
+    """SB3's DQN policy over a `QNetwork`. It takes SB3's arguments, and:
 
     :param head_arch: hidden layers that each ensemble head or task head has to itself
     :param encoder_arch: the layers of each task's encoder; [64] by default
@@ -68,7 +69,7 @@ class DQNPolicy(sb3.DQNPolicy):
         actions = consensus(q_values.detach().cpu().numpy(), legal, self.architecture.vote)
         return torch.as_tensor(network.actions.to_env(actions), device=self.device)
 
-    def save(self, path: Any) -> None:
+    def save(self, path: str | Path) -> None:
         """As SB3's, but a failure leaves an existing file as it was."""
         with saving_to(path) as file:
             super().save(file)
@@ -78,14 +79,14 @@ class DQNPolicy(sb3.DQNPolicy):
 
 
 class CnnPolicy(DQNPolicy, sb3.CnnPolicy):
-    """With the Nature CNN, or with `SmallCNN` on a grid that is too small for it."""
+    """The policy for images: with the Nature CNN, or with `SmallCNN` on a grid that is too small for it."""
 
     def __init__(self, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
         super().__init__(observation_space, *args, **fitted_to_grid(kwargs, observation_space))
 
 
 class MultiInputPolicy(DQNPolicy, sb3.MultiInputPolicy):
-    """For Dict observations."""
+    """The policy for Dict observations."""
 
 
 OUR_POLICY: dict[type, type[DQNPolicy]] = {

@@ -13,7 +13,10 @@ from sb3_ext.rules.validation import NonNegative, Probability
 
 
 class PerEnv:
-    """A number or a schedule; a list of them, one for each env; or a mapping from each task's name to one."""
+    """A scheduled value for every env.
+
+    `spec` is a number or a schedule; a list of them, one for each env; or a mapping from each task's name to one.
+    """
 
     def __init__(self, key: str, spec: Any, within: Any) -> None:
         self._key = key
@@ -39,11 +42,13 @@ class PerEnv:
         for name in set(task_names) - self._schedules.keys():
             raise OptionError(self._key, f"has no value for the task {name!r}")
 
-    def fill(self, values: np.ndarray, clocks: Clocks, task_names: Sequence[str]) -> None:
-        """Env e takes the e-th value, starting over when they run out, which is how tasks lie in slots."""
-        schedules = [self._schedules[name] for name in task_names] if self._by_task else [*self._schedules.values()]
-        for first, schedule in enumerate(schedules):
-            values[first :: len(schedules)] = schedule(clocks)
+    def fill(self, values: np.ndarray, clocks: Clocks, env_tasks: np.ndarray, task_names: Sequence[str]) -> None:
+        """Write each env's present value. A list starts over where a loaded model plays more envs than it has."""
+        if self._by_task:
+            values[:] = np.array([self._schedules[name](clocks) for name in task_names])[env_tasks]
+            return
+        for first, schedule in enumerate(self._schedules.values()):
+            values[first :: len(self._schedules)] = schedule(clocks)
 
 
 def scheduled_values(rule: Exploration) -> tuple[PerEnv | None, PerEnv]:
@@ -53,15 +58,21 @@ def scheduled_values(rule: Exploration) -> tuple[PerEnv | None, PerEnv]:
 
 
 class Explorer:
-    def __init__(self, rule: Exploration, n_envs: int, task_names: Sequence[str], exists: np.ndarray) -> None:
-        """`exists` is [tasks, branches, actions]."""
-        self.rule, self._task_names = rule, task_names
+    """Chooses the envs' actions under an exploration rule, and counts what it chose.
+
+    :param env_tasks: the task that each env plays; zeros where there is one task
+    :param task_names: empty where there is one task
+    :param exists: which actions each task has, as [tasks, branches, actions]
+    """
+
+    def __init__(self, rule: Exploration, env_tasks: np.ndarray, task_names: Sequence[str], exists: np.ndarray) -> None:
+        self.rule, self.env_tasks, self._task_names = rule, np.array(env_tasks, np.int64), task_names
         self._epsilon, self._temperature = scheduled_values(rule)
         for values in filter(None, (self._epsilon, self._temperature)):
             values.check_tasks(task_names)
         self.follows_exploration_rate = self._epsilon is None
         self.is_constant = self._temperature.is_constant and (self._epsilon is None or self._epsilon.is_constant)
-        self.exists = np.tile(exists, (max(n_envs // len(exists), 1), 1, 1))
+        self.exists = exists[self.env_tasks]
         self._levels = np.zeros((2, len(self.exists)))
         self.has_own_scores = type(rule).scores is not Exploration.scores
         self.probabilities = np.zeros(self.exists.shape, np.float32)  # of the last step's actions
@@ -83,8 +94,8 @@ class Explorer:
 
     def reschedule(self, clocks: Clocks) -> None:
         if self._epsilon is not None:
-            self._epsilon.fill(self.epsilons, clocks, self._task_names)
-        self._temperature.fill(self.temperatures, clocks, self._task_names)
+            self._epsilon.fill(self.epsilons, clocks, self.env_tasks, self._task_names)
+        self._temperature.fill(self.temperatures, clocks, self.env_tasks, self._task_names)
 
     def choosing(self) -> Choosing:
         return Choosing(self.rule._combination(), self._levels, self.probabilities, self.tally, self.action_counts)

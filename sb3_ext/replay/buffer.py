@@ -11,13 +11,17 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.errors import AssertedOptionError, InputError
+from sb3_ext.envs.observations import Info
+from sb3_ext.envs.observations import rows as take_rows
+from sb3_ext.envs.task_normalize import TaskNormalize
+from sb3_ext.envs.tasks import are_in_turn, tasks_in_turn
+from sb3_ext.errors import AssertedOptionError, InputError, OptionError
 from sb3_ext.replay.batch import Batch
-from sb3_ext.replay.frames import is_page
-from sb3_ext.replay.n_step import gather_windows
-from sb3_ext.replay.samplers import Extent, Sampler
+from sb3_ext.replay.frames import Place, is_page
+from sb3_ext.replay.kernels import ReplayArrays, gather_windows
+from sb3_ext.replay.samplers import Extent, PrioritizedSampler, Sampler
 from sb3_ext.replay.storage import Observations, copy_into, make_storage, replay_bytes
-from sb3_ext.rules.overrides import is_replaced
+from sb3_ext.rules.overrides import is_replaced, replaced_methods
 from sb3_ext.rules.schedules import Clocks
 
 _START = Clocks()
@@ -26,8 +30,8 @@ _START = Clocks()
 class ReplayBuffer(buffers.ReplayBuffer):
     """SB3's buffer with a pluggable sampler and storage, n-step returns, and a write position for each env.
 
-    :param n_tasks: env e plays task e % n_tasks, and every batch holds the tasks in turn, equally often
-    :param joint: each `n_tasks` neighbouring envs act together and are sampled together
+    :param env_tasks: the task that each env plays, numbered from 0; a drawn batch holds every task equally often
+    :param joint: neighbouring envs, one of each task in turn, act together and are sampled together
     :param bootstrap: the number of ensemble heads, and each one's probability of learning from a transition
     :param next_state_columns: `next_legal` or `next_policy`, each with the value it has where `add` is given none
     :param share_frames: store each frame of stacked images once; None, where the observations look like such stacks
@@ -45,7 +49,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_steps: int = 1,
         gamma: float = 0.99,
         sampler: Sampler | None = None,
-        n_tasks: int = 1,
+        env_tasks: Sequence[int] | np.ndarray | None = None,
         joint: bool = False,
         bootstrap: tuple[int, float] | None = None,
         next_state_columns: Mapping[str, np.ndarray] | None = None,
@@ -63,7 +67,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         _warn_if_too_large(replay_bytes(observation_space, action_space, buffer_size, *saving))
         self.optimize_memory_usage, self.handle_timeout_termination = optimize_memory_usage, handle_timeout_termination
         self.n_steps, self.gamma = n_steps, float(gamma)
-        self.n_tasks, self._together = n_tasks, n_tasks if joint else 1
+        self.env_tasks = _checked_tasks(env_tasks, n_envs, joint)
+        self.n_tasks = int(self.env_tasks.max()) + 1
+        self._together = self.n_tasks if joint else 1
         self.bootstrap, self._column_defaults = bootstrap, dict(next_state_columns or {})
 
         shape = (self.buffer_size, n_envs)
@@ -74,10 +80,20 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if bootstrap is not None:
             self.columns["head_masks"] = np.zeros((*shape, bootstrap[0]), bool)
         self.sampler = sampler or Sampler()
-        # To the sampler, envs that act together are one env.
+        # To the sampler, envs that act together are one env, in the group of the first.
+        self.sampler.assign_groups(self.env_tasks[:: self._together])
         self.sampler.attach(self.buffer_size, self.n_envs // self._together, self.n_tasks // self._together)
         self._tracks_items = type(self.sampler) is not Sampler
         self._in_step = True  # all envs have the same write position
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if "env_tasks" not in state:  # stored by 0.1.0
+            self.env_tasks = tasks_in_turn(self.n_envs, self.n_tasks)
+
+    @property
+    def is_joint(self) -> bool:
+        return self._together > 1
 
     @property
     def observations(self) -> Any:
@@ -102,9 +118,38 @@ class ReplayBuffer(buffers.ReplayBuffer):
     @property
     def is_ordinary(self) -> bool:
         """Whether each env's step is one plain row."""
-        has_extras = self._column_defaults or self._together > 1 or self.optimize_memory_usage
+        has_extras = self._column_defaults or self.is_joint or self.optimize_memory_usage
         fits = self._has_whole_arrays() and self.actions.shape[:2] == self.rewards.shape and self.actions.flags.carray
         return self._in_step and fits and not has_extras
+
+    def arrays(self) -> ReplayArrays | None:
+        """The buffer's own arrays, for kernels that store and sample in its place. None where those would differ.
+
+        They need plain rows of float32 vectors, a built-in sampler, and no method of the user's. The result holds
+        until an attribute of the buffer or of its sampler is assigned.
+        """
+        if not (
+            type(self) is ReplayBuffer
+            and type(self.sampler) in (Sampler, PrioritizedSampler)
+            and not self.sampler.include_latest
+            and self.is_ordinary
+            and isinstance(self.observations, np.ndarray)
+            and (self.observations.dtype, self.observations.ndim) == (np.float32, 3)
+            and not any(map(replaced_methods, (self, self.storage, self.sampler)))
+        ):
+            return None
+        size = self.rewards.size
+        head_masks = self.columns.get("head_masks", np.zeros((size, 0), bool))
+        by_index = self.observations, self.next_observations, self.actions, head_masks
+        return ReplayArrays._make(
+            [
+                self._written,
+                *(array.reshape(size, array.size // size) for array in by_index),
+                *(self.rewards, self.dones, self.timeouts),
+                self.sampler.sum_trees(),
+                self.bootstrap[1] if self.bootstrap else 1.0,
+            ]
+        )
 
     @property
     def pos(self) -> int:
@@ -137,7 +182,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         action: np.ndarray,
         reward: np.ndarray,
         done: np.ndarray,
-        infos: Sequence[Mapping[str, Any]],
+        infos: Sequence[Info],
         envs: np.ndarray | None = None,
         **columns: np.ndarray,
     ) -> None:
@@ -146,7 +191,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         in_step = self._in_step and envs is None
         written = self._written.item(0) if in_step else self._written[slots]
         rows = written % self.buffer_size
-        at: Any = rows if in_step else (rows, slots)  # a plain row is several times quicker to index by
+        at: Place = rows if in_step else (rows, slots)  # a plain row is several times quicker to index by
         self.storage.write(at, obs, next_obs, done)
         self.actions[at] = action.reshape(-1, self.action_dim)
         self.rewards[at] = reward
@@ -162,7 +207,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if self._tracks_items:
             self._tell_sampler(rows, slots)
 
-    def _write_columns(self, at: Any, count: int, given: Mapping[str, np.ndarray]) -> None:
+    def _write_columns(self, at: Place, count: int, given: Mapping[str, np.ndarray]) -> None:
         values = {**self._column_defaults, **given}
         if self.bootstrap is not None and "head_masks" not in values:
             n_heads, probability = self.bootstrap
@@ -170,7 +215,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         for name, value in values.items():
             self.columns[name][at] = value
 
-    def _tell_sampler(self, rows: Any, envs: np.ndarray) -> None:
+    def _tell_sampler(self, rows: int | np.ndarray, envs: np.ndarray) -> None:
         indices = envs + rows * self.n_envs
         self.sampler.added(indices if self._together == 1 else indices // self._together)
         if self.storage.rows_overwritten_ahead:
@@ -188,57 +233,67 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.dones[newest] = 1
 
     def extent(self) -> Extent:
+        """What can be sampled. Envs that act together are counted as one."""
         written = self._written if self._together == 1 else self._written[:: self._together].copy()
         return Extent(written, self.buffer_size - self.storage.rows_overwritten_ahead, self.buffer_size)
 
-    def draw(self, batch_size: int, env: VecNormalize | None = None, clocks: Clocks = _START) -> Batch:
-        """A batch of arrays. With several tasks its size is rounded up to a multiple of their number."""
-        if not (self._written.item(0) if self._in_step else self._written.reshape(-1, self.n_tasks).any(axis=0).all()):
+    def draw(self, batch_size: int, env: VecNormalize | None = None, clocks: Clocks = _START) -> Batch[np.ndarray]:
+        """Draw a batch. With several tasks its size is rounded up to a multiple of their number."""
+        if not (self._written.item(0) if self._in_step else np.bincount(self.env_tasks, self._written).all()):
             raise ValueError("cannot sample: the replay buffer is empty" + " for a task" * (self.n_tasks > 1))
         items = self.sampler.draw(-(-batch_size // self.n_tasks), self.extent())
         if self.sampler.include_latest:
             items[np.random.randint(len(items))] = self._newest_items()
         weights = self.sampler.weights(items, clocks)
-        if self._together > 1:
+        if self.is_joint:
             items = items * self._together + np.arange(self._together)
             weights = None if weights is None else weights.repeat(self._together)
         return self.gather(items.ravel(), env, None if weights is None else weights.ravel())
 
     def _newest_items(self) -> np.ndarray:
         """For each group of the sampler, the newest transition of one of its envs."""
-        written = self._written[:: self._together].reshape(-1, self.sampler.n_groups)
-        copies = (np.random.random(written.shape) + (written > 0)).argmax(axis=0)
-        envs = copies * self.sampler.n_groups + np.arange(self.sampler.n_groups)
-        return (written.ravel()[envs] - 1) % self.buffer_size * written.size + envs
+        written, groups = self.extent().written, self.sampler.env_groups
+        keys = np.random.random(len(written)) + (written > 0)
+        envs = np.where(groups == np.arange(groups.max() + 1)[:, None], keys, -1).argmax(axis=1)
+        return (written[envs] - 1) % self.buffer_size * len(written) + envs
 
-    def gather(self, indices: np.ndarray, env: VecNormalize | None = None, weights: np.ndarray | None = None) -> Batch:
-        """The n-step transitions that start at `indices`, each row * n_envs + env."""
+    def gather(
+        self, indices: np.ndarray, env: VecNormalize | None = None, weights: np.ndarray | None = None
+    ) -> Batch[np.ndarray]:
+        """Collect the n-step transitions that start at `indices`, each row * n_envs + env."""
         if not self._has_whole_arrays():
             raise ValueError(f"rewards, dones and timeouts must have the shape {(self.buffer_size, self.n_envs)}")
         observations = self.storage.read(indices)  # first, since this checks the bounds and the kernel does not
         last, window_rewards, totals = gather_windows(
             indices, self.rewards, self.dones, self.timeouts, self._written, self.n_steps, self.gamma, self._together
         )
-        next_observations, rewards = self.storage.read_next(last), totals[0]
+        (rewards, discounts, terminals), tasks = totals, self.env_tasks[indices % self.n_envs]
         observations = self._normalize_obs(observations, env)
-        next_observations = self._normalize_obs(next_observations, env)
+        next_observations = self._normalize_obs(self.storage.read_next(last), env)
         if env is not None or is_replaced(self, "_normalize_reward"):
             steps = np.arange(self.n_steps, dtype=np.float32)
             powers = self.gamma**steps
             if self.n_steps > 1:  # a window that ends early is padded
                 powers = powers * (steps <= (last - indices)[:, None] % self.rewards.size // self.n_envs)
-            rewards = (self._normalize_reward(window_rewards, env) * powers).sum(axis=1, dtype=np.float32)
+            rewards = (self._normalized_rewards(window_rewards, tasks, env) * powers).sum(axis=1, dtype=np.float32)
         columns = {
             name: column.reshape(-1, *column.shape[2:]).take(indices if name == "head_masks" else last, axis=0)
             for name, column in self.columns.items()
         }
         for name in self._column_defaults:  # all zero where a final mask could not be read: there is then no target
-            known = columns[name].any(axis=-1).all(axis=-1) | (totals[2] != 0)
+            known = columns[name].any(axis=-1).all(axis=-1) | (terminals != 0)
             weights = known.astype(np.float32) if weights is None else weights * known
         actions = self.actions.reshape(-1, self.action_dim).take(indices, axis=0)
-        return Batch(
-            observations, actions, next_observations, rewards, totals[1], totals[2], weights, indices=indices, **columns
-        )
+        transitions = observations, actions, next_observations, rewards, discounts, terminals
+        return Batch(*transitions, weights, indices=indices, tasks=tasks, **columns)
+
+    def _normalized_rewards(self, rewards: np.ndarray, tasks: np.ndarray, env: VecNormalize | None) -> np.ndarray:
+        """SB3's hooks take no tasks, so a user's own version of either is called without them."""
+        if isinstance(env, TaskNormalize) and not (
+            is_replaced(self, "_normalize_reward") or is_replaced(env, "normalize_reward")
+        ):
+            return env.normalize_reward(rewards, tasks)
+        return self._normalize_reward(rewards, env)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         if is_replaced(self, "_get_samples"):
@@ -247,11 +302,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
                     "_get_samples takes rows alone, so it cannot keep tasks or envs apart; replace `gather`"
                 )
             return super().sample(batch_size, env)
-        return self.draw(batch_size, env).to(self.device).to_samples(self.n_steps > 1)
+        return self.draw(batch_size, env).to_samples(self.device, self.n_steps > 1)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         indices = np.asarray(batch_inds) * self.n_envs + np.random.randint(0, self.n_envs, size=len(batch_inds))
-        return self.gather(indices, env).to(self.device).to_samples(self.n_steps > 1)
+        return self.gather(indices, env).to_samples(self.device, self.n_steps > 1)
 
     def update_priorities(self, indices: np.ndarray, errors: np.ndarray) -> None:
         """Give the sampler the errors of a batch. Envs that act together share the mean of theirs."""
@@ -259,7 +314,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         listed = indices.tolist()
         if errors.shape != (len(listed),) or min(listed) < 0 or max(listed) >= self.rewards.size:
             raise IndexError("expected one error for each index, and indices within the buffer")
-        if self._together > 1:
+        if self.is_joint:
             indices, errors = indices[:: self._together] // self._together, errors.reshape(-1, self._together).mean(1)
         self.sampler.update(indices, errors)
 
@@ -269,7 +324,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         sampler = {f"sampler.{name}": array for name, array in self.sampler.state_dict().items()}
         return {"written": self._written} | self.storage.state_dict() | steps | self.columns | sampler
 
-    def prepare_for(self, state: Mapping[str, Any]) -> str | None:
+    def prepare_for(self, state: Mapping[str, np.ndarray]) -> str | None:
         """Make room for a stored state. Returns the name of an array that does not fit, if there is one."""
         self.storage.make_room(state.keys())
         own = {name: array.shape for name, array in self.state_dict().items() if name in state or not is_page(name)}
@@ -284,6 +339,48 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 array[...] = state[name]
         self.storage.after_loading()
         self._in_step = bool((self._written == self._written[0]).all())
+
+
+def refill(buffer: ReplayBuffer, source: buffers.ReplayBuffer) -> None:
+    """Put the transitions of `source`, ours or SB3's, into the empty `buffer` of the same size."""
+    if (source.obs_shape, source.action_dim) != (buffer.obs_shape, buffer.action_dim):
+        raise InputError(
+            f"the stored replay buffer is for {source.observation_space} and {source.action_space}, "
+            f"not for {buffer.observation_space} and {buffer.action_space}"
+        )
+    if isinstance(source, ReplayBuffer) and not buffer.prepare_for(source.state_dict()):
+        buffer.load_state_dict(source.state_dict())
+        return
+
+    overlaps, n_rows = source.optimize_memory_usage, source.buffer_size
+    written = np.full(source.n_envs, source.pos + source.full * n_rows)
+    if isinstance(source, ReplayBuffer):
+        written = source._written
+    counts = np.minimum(written, n_rows - overlaps)
+    next_observations = source.observations if overlaps else source.next_observations
+    columns = {name: column for name, column in getattr(source, "columns", {}).items() if name in buffer.columns}
+    for age in range(counts.max(), 0, -1):
+        envs = np.flatnonzero(counts >= age)
+        at = (written[envs] - age) % n_rows, envs
+        buffer.add(
+            take_rows(source.observations, at),
+            take_rows(next_observations, ((at[0] + overlaps) % n_rows, envs)),
+            source.actions[at],
+            source.rewards[at],
+            source.dones[at],
+            [{"TimeLimit.truncated": timeout} for timeout in source.timeouts[at]],
+            envs=None if len(envs) == source.n_envs else envs,
+            **{name: column[at] for name, column in columns.items() if column.shape == buffer.columns[name].shape},
+        )
+
+
+def _checked_tasks(env_tasks: Sequence[int] | np.ndarray | None, n_envs: int, joint: bool) -> np.ndarray:
+    tasks = np.zeros(n_envs, np.int64) if env_tasks is None else np.array(env_tasks, np.int64)
+    if tasks.shape != (n_envs,) or tasks.min() < 0 or not np.bincount(tasks).all():
+        raise OptionError("env_tasks", f"expected a task for each of {n_envs} envs, numbered from 0 without a gap")
+    if joint and not are_in_turn(tasks, tasks.max() + 1):
+        raise OptionError("layout", "'joint' needs the same number of envs for every task, since they act together")
+    return tasks
 
 
 def _warn_if_too_large(needed: int) -> None:

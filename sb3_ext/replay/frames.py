@@ -11,8 +11,11 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import DTypeLike
 
 from sb3_ext.errors import InputError, OptionError
+
+Place = int | tuple[np.ndarray, np.ndarray]  # in a buffer: a whole row, or rows and envs
 
 _BLANK = 0  # the frame of zeros, which pads the start of an episode and stands in unwritten rows
 _PAGES = 100  # for as many frames as transitions
@@ -64,7 +67,7 @@ class FramePool:
 
 
 class FrameStorage:
-    """For a Box whose first axis holds the frames, oldest first.
+    """Stores each frame once, for a Box whose first axis holds the frames, oldest first.
 
     :param insist: raise at observations that do not slide; otherwise they are stored whole, with one warning
     """
@@ -86,10 +89,10 @@ class FrameStorage:
     def next_observations(self) -> "Stacks":
         return Stacks(self, self.numbers[:, :, 1])
 
-    def write(self, at: Any, observations: Any, next_observations: Any, dones: np.ndarray) -> None:
+    def write(self, at: Place, observations: object, next_observations: object, dones: np.ndarray) -> None:
         self.put(at, self.checked_frames(observations, next_observations, dones))
 
-    def checked_frames(self, observations: Any, next_observations: Any, dones: np.ndarray) -> list[list[bytes]]:
+    def checked_frames(self, observations: object, next_observations: object, dones: np.ndarray) -> list[list[bytes]]:
         """For each transition, the frames of its observation and then those of its successor."""
         pairs = list(zip(self._split(observations), self._split(next_observations), strict=True))
         # Some callers give the next episode's first observation as the successor of a terminal state.
@@ -97,12 +100,12 @@ class FrameStorage:
             self._report_not_sliding()
         return [stack + next_stack for stack, next_stack in pairs]
 
-    def put(self, at: Any, transitions: list[list[bytes]]) -> None:
+    def put(self, at: Place, transitions: list[list[bytes]]) -> None:
         places = zip(*at, strict=True) if isinstance(at, tuple) else ((at, env) for env in range(self.numbers.shape[1]))
         for (row, env), frames in zip(places, transitions, strict=True):
             self._write_one(row, env, frames)
 
-    def _split(self, observations: Any) -> list[list[bytes]]:
+    def _split(self, observations: object) -> list[list[bytes]]:
         stacks = np.asarray(observations, self.dtype).reshape(-1, *self.shape)
         return [[frame.tobytes() for frame in stack] for stack in stacks]
 
@@ -171,14 +174,15 @@ class Stacks:
             chosen.flags.writeable = False
         return chosen
 
-    def __setitem__(self, index: Any, values: Any) -> None:
+    def __setitem__(self, index: object, values: object) -> None:
         raise OptionError("replay.share_frames", "set it to false to write into the buffer's observations")
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._storage.stack(self._numbers), dtype)
 
 
 def is_page(name: str) -> bool:
+    """Whether an entry of a buffer's `state_dict` is a page of frames, of which there may be any number."""
     return name.rpartition("/")[2].startswith("frames.")
 
 

@@ -1,7 +1,7 @@
-"""Which transitions a batch holds.
+"""Samplers, which decide which transitions a batch holds.
 
-A transition's index is row * n_envs + env. Envs are dealt to `n_groups` groups in turn (env e is in group
-e % n_groups), and a sampler draws equally from each group: that is how tasks are balanced.
+A transition's index is row * n_envs + env. Each env is in one group, and a sampler draws equally from every group:
+that is how tasks are balanced.
 """
 
 from collections.abc import Mapping
@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_ext.replay import sum_tree
-from sb3_ext.replay.uniform import draw_uniform
+from sb3_ext.envs.tasks import tasks_in_turn
+from sb3_ext.replay import kernels
+from sb3_ext.replay.kernels import EnvGroups, SumTrees
 from sb3_ext.rules.randomness import global_generator
 from sb3_ext.rules.schedules import Clocks, parse_schedule
 from sb3_ext.rules.validation import Choice, NonNegative, Positive, Probability, construct, split_choice, validated
@@ -27,18 +28,29 @@ class Extent(NamedTuple):
 
 @dataclass
 class Sampler:
-    """Uniform sampling. `include_latest` puts the newest transition in every batch (Zhang and Sutton, 2017)."""
+    """Draws uniformly, and is the base of every sampler. `env_groups[e]` is the group of env e.
+
+    :param include_latest: put the newest transition in every batch (Zhang and Sutton, 2017)
+    """
 
     include_latest: bool = False
 
+    def assign_groups(self, env_groups: np.ndarray) -> None:
+        """Take the group of each env. A buffer calls this just before `attach`."""
+        self._groups = EnvGroups.of(env_groups)
+        self.env_groups = self._groups.of_env
+
     def attach(self, n_rows: int, n_envs: int, n_groups: int) -> None:
+        """Prepare for a buffer of this shape."""
         self.n_envs, self.n_groups = n_envs, n_groups
+        if len(vars(self).get("env_groups", ())) != n_envs:  # attached by a user's sampler that it is a part of
+            self.assign_groups(tasks_in_turn(n_envs, n_groups))
 
     def draw(self, per_group: int, extent: Extent) -> np.ndarray:
-        """Indices as [per_group, n_groups]."""
+        """Draw indices as [per_group, n_groups]."""
         generator, lock = global_generator()
         with lock:
-            return draw_uniform(generator, *extent, per_group, self.n_groups)
+            return kernels.draw_uniform(generator, *extent, per_group, self._groups)
 
     def weights(self, indices: np.ndarray, clocks: Clocks) -> np.ndarray | None:
         """Importance weights for a draw, or None when all are 1."""
@@ -60,6 +72,20 @@ class Sampler:
         """The sampler's own arrays, not copies: they are restored by writing into them."""
         return {}
 
+    def sum_trees(self) -> SumTrees:
+        """The priorities as kernels take them. There are no nodes where draws are uniform."""
+        return SumTrees(np.zeros((0, 0)), np.zeros(0), self._groups)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_groups"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "env_groups" in state:
+            self.assign_groups(state["env_groups"])
+        elif "n_groups" in state:  # stored by 0.1.0
+            self.assign_groups(tasks_in_turn(state["n_envs"], state["n_groups"]))
+
 
 @dataclass
 class PrioritizedSampler(Sampler):
@@ -75,31 +101,35 @@ class PrioritizedSampler(Sampler):
 
     def attach(self, n_rows: int, n_envs: int, n_groups: int) -> None:
         super().attach(n_rows, n_envs, n_groups)
-        self._trees = sum_tree.empty_trees(n_groups, n_rows * n_envs // n_groups)
+        n_leaves = n_rows * int(self._groups.sizes.max())
+        self._trees = np.zeros((n_groups, 2 << (n_leaves - 1).bit_length()))
         self._highest = np.ones(n_groups)
+
+    def sum_trees(self) -> SumTrees:
+        return SumTrees(self._trees, self._highest, self._groups)
 
     def draw(self, per_group: int, extent: Extent) -> np.ndarray:
         generator, lock = global_generator()
         with lock:
-            return sum_tree.draw_stratified(generator, self._trees, per_group)
+            return kernels.draw_stratified(generator, self.sum_trees(), per_group)
 
     def beta_at(self, clocks: Clocks) -> float:
         return float(self._beta(clocks))
 
     def weights(self, indices: np.ndarray, clocks: Clocks) -> np.ndarray:
-        return sum_tree.importance_weights(self._trees, indices, self.beta_at(clocks))
+        return kernels.importance_weights(self.sum_trees(), indices, self.beta_at(clocks))
 
     def clear(self) -> None:
         self._trees[:], self._highest[:] = 0, 1
 
     def added(self, indices: np.ndarray) -> None:
-        sum_tree.set_leaves(self._trees, indices, self._highest[indices % self.n_groups], self._highest)
+        kernels.reset_priorities(self.sum_trees(), indices, True)
 
     def removed(self, indices: np.ndarray) -> None:
-        sum_tree.set_leaves(self._trees, indices, np.zeros(len(indices)), self._highest)
+        kernels.reset_priorities(self.sum_trees(), indices, False)
 
     def update(self, indices: np.ndarray, errors: np.ndarray) -> None:
-        sum_tree.set_from_errors(self._trees, indices, errors, self.min_priority, self.alpha, self._highest)
+        kernels.prioritize(self.sum_trees(), indices, errors, self.min_priority, self.alpha)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {"trees": self._trees, "highest": self._highest}
@@ -109,7 +139,7 @@ SAMPLERS: dict[str, type[Sampler]] = {"uniform": Sampler, "prioritized": Priorit
 
 
 def parse_replay(choice: Choice) -> tuple[Sampler, bool | None]:
-    """The option `replay`: its sampler, and `share_frames`, which goes with any sampler."""
+    """Read the option `replay`: its sampler, and `share_frames`, which goes with any sampler."""
     choice = {"type": "uniform", **choice} if isinstance(choice, Mapping) else choice
     cls, settings = split_choice("replay", choice, SAMPLERS, Sampler)
     share_frames = validated("replay.share_frames", bool | None, settings.pop("share_frames", None))

@@ -9,10 +9,9 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape, is_image_space
 
 from sb3_ext.errors import OptionError
-from sb3_ext.replay.frames import FrameStorage
+from sb3_ext.replay.frames import FrameStorage, Place
 
 Observations = np.ndarray | dict[str, np.ndarray]
-Place = int | tuple[np.ndarray, np.ndarray]  # a whole row, or rows and envs
 
 
 class PairStorage:
@@ -111,7 +110,10 @@ class KeyedStorage:
 Storage = PairStorage | FrameStorage | KeyedStorage
 
 
-def make_storage(space: Any, n_rows: int, n_envs: int, overlapping: bool, share_frames: bool | None) -> Storage:
+def make_storage(
+    space: spaces.Space, n_rows: int, n_envs: int, overlapping: bool, share_frames: bool | None
+) -> Storage:
+    """Choose and allocate the storage for a space."""
     if overlapping and share_frames:
         raise OptionError("optimize_memory_usage", "replay.share_frames saves more; remove this one")
     if overlapping:
@@ -149,7 +151,7 @@ def replay_bytes(
     optimize_memory_usage: bool = False,
     share_frames: bool | None = False,
 ) -> int:
-    """The memory that `size` transitions take in our buffer or in SB3's. With shared frames it is an estimate."""
+    """Compute the memory that `size` transitions take in our buffer or in SB3's. Shared frames are estimated."""
     observations = 0
     for part in _parts(observation_space):
         shape = part.shape or ()
@@ -183,7 +185,7 @@ def _allocate(space: spaces.Space, n_rows: int, n_envs: int) -> Any:
     return np.zeros((n_rows, n_envs, *get_obs_shape(space)), dtype=space.dtype)
 
 
-def _write(store: Any, at: Place, values: Any) -> None:
+def _write(store: Observations, at: Place, values: Any) -> None:
     if isinstance(store, dict):
         for key, array in store.items():
             _write(array, at, values[key])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sb3_ext.cli import main
-from sb3_ext.envs.montezuma_tasks import read_tasks
+from sb3_ext.envs.montezuma import read_tasks
 from sb3_ext.language.model_files import save_model
 from tests.language.toys import rows, toy_model
 

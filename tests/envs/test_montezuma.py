@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from stable_baselines3.common.env_checker import check_env
 
-from sb3_ext.envs.montezuma import ACTIONS, MontezumaTask
-from sb3_ext.envs.montezuma_tasks import FIRST_ROOM_TASKS, ROOM, X, Y, read_tasks
+from sb3_ext.envs.montezuma import ACTIONS, FIRST_ROOM_TASKS, ROOM, MontezumaTask, X, Y, read_tasks
 from sb3_ext.errors import InputError
 
 PAPER_TASKS = Path(__file__).parents[3] / "shared/data/learn/tasks.jsonl"

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from sb3_ext.envs import zoo_wrappers
-from sb3_ext.envs.zoo_envs import register_velocity_masked_envs
+from sb3_ext.envs.diagnostic import register_velocity_masked_envs
 from tests.runs.toy_envs import Reach, Walk
 
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from stable_baselines3.common import buffers
 
 from sb3_ext.errors import InputError
-from sb3_ext.replay.buffer import ReplayBuffer
+from sb3_ext.replay.buffer import ReplayBuffer, refill
 from sb3_ext.replay.samplers import PrioritizedSampler, Sampler
 from sb3_ext.replay.storage import replay_bytes
-from sb3_ext.replay.transfer import refill
+from sb3_ext.storage.pickles import loads
 
 BOX, ACTIONS, GAMMA = spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(5), 0.5
 DICT = spaces.Dict(id=BOX, flag=spaces.Discrete(2))
@@ -130,7 +130,9 @@ def test_a_priority_outside_the_buffer_is_refused(index):
 
 
 def test_each_task_has_its_own_priorities_and_half_of_the_batch():
-    buffer = ReplayBuffer(40, BOX, ACTIONS, "cpu", n_envs=4, n_tasks=2, sampler=PrioritizedSampler(alpha=1, beta=1))
+    buffer = ReplayBuffer(
+        40, BOX, ACTIONS, "cpu", n_envs=4, env_tasks=[0, 1] * 2, sampler=PrioritizedSampler(alpha=1, beta=1)
+    )
     fill(buffer, 2)
     buffer.update_priorities(np.array([0]), np.array([1000.0]))
     fill(buffer, 1)
@@ -142,7 +144,9 @@ def test_each_task_has_its_own_priorities_and_half_of_the_batch():
 
 @pytest.mark.parametrize("sampler", [Sampler, PrioritizedSampler])
 def test_joint_tasks_are_drawn_from_one_row_and_their_windows_end_together(sampler):
-    buffer = ReplayBuffer(40, BOX, ACTIONS, "cpu", n_envs=4, n_steps=4, n_tasks=2, joint=True, sampler=sampler())
+    buffer = ReplayBuffer(
+        40, BOX, ACTIONS, "cpu", n_envs=4, n_steps=4, env_tasks=[0, 1] * 2, joint=True, sampler=sampler()
+    )
     fill(buffer, 25)
     batch = buffer.draw(400)
     for ids in (batch.observations, batch.next_observations):
@@ -153,9 +157,79 @@ def test_joint_tasks_are_drawn_from_one_row_and_their_windows_end_together(sampl
 
 @pytest.mark.parametrize("sampler", [Sampler, PrioritizedSampler])
 def test_include_latest(sampler):
-    buffer = ReplayBuffer(400, BOX, ACTIONS, "cpu", n_envs=2, n_tasks=2, sampler=sampler(include_latest=True))
+    buffer = ReplayBuffer(400, BOX, ACTIONS, "cpu", n_envs=2, env_tasks=[0, 1], sampler=sampler(include_latest=True))
     fill(buffer, 250)
     assert all({498, 499} <= set(buffer.draw(4).observations[:, 0]) for _ in range(20))
+
+
+@given(
+    env_tasks=st.permutations([0, 0, 0, 1, 2, 2]),
+    sampler=st.sampled_from([Sampler, PrioritizedSampler]),
+    out_of_step=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_tasks_with_unequal_numbers_of_envs_share_a_batch_equally(env_tasks, sampler, out_of_step, seed):
+    np.random.seed(seed)
+    options = {"n_steps": 2, "gamma": GAMMA, "env_tasks": env_tasks, "sampler": sampler(include_latest=True)}
+    buffer = ReplayBuffer(24, BOX, ACTIONS, "cpu", 6, **options)
+    lists = fill(buffer, 7, seed, out_of_step)
+    batch = buffer.draw(899)
+    assert batch.tasks.tolist() == [env_tasks[int(each) % 6] for each in batch.observations[:, 0]] == [0, 1, 2] * 300
+    assert drawn_windows(batch) == {(key, *row) for key, row in naive_windows(lists, 4, 2).items()}
+    latest = buffer.draw(3)
+    assert latest.tasks.tolist() == [0, 1, 2]
+    assert set(latest.observations[:, 0]) <= {transitions[-1][0] for transitions in lists}
+
+
+def test_priorities_by_hand_where_a_task_has_more_envs():
+    sampler = PrioritizedSampler(alpha=1, beta=1)
+    buffer = ReplayBuffer(6, BOX, ACTIONS, "cpu", n_envs=3, env_tasks=[0, 1, 0], sampler=sampler)
+    fill(buffer, 2)
+    buffer.update_priorities(np.arange(6), np.array([1.0, 2.0, 1.0, 2.0, 6.0, 4.0]))
+    for each in (buffer, pickle.loads(pickle.dumps(buffer)), loads(pickle.dumps(buffer))):
+        batch = each.draw(16)
+        assert batch.indices[batch.tasks == 0].tolist() == [0, 2, 3, 3, 5, 5, 5, 5]
+        assert batch.indices[batch.tasks == 1].tolist() == [1, 1, 4, 4, 4, 4, 4, 4]
+        assert batch.weights[batch.tasks == 0].tolist() == [1, 1, 0.5, 0.5, 0.25, 0.25, 0.25, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"env_tasks": [0, 1]}, "a task for each of 3 envs"),
+        ({"env_tasks": [0, 2, 2]}, "without a gap"),
+        ({"env_tasks": [0, 1, -1]}, "numbered from 0"),
+        ({"env_tasks": [0, 1, 0], "joint": True}, "same number of envs for every task"),
+    ],
+)
+def test_tasks_that_do_not_fit_the_envs_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        ReplayBuffer(6, BOX, ACTIONS, "cpu", n_envs=3, **options)
+
+
+def test_a_users_sampler_may_be_made_of_built_in_ones():
+    class Delegating(Sampler):
+        def attach(self, n_rows, n_envs, n_groups):
+            self.inner = Sampler()
+            self.inner.attach(n_rows, n_envs, n_groups)
+
+        def draw(self, per_group, extent):
+            return self.inner.draw(per_group, extent)
+
+    buffer = ReplayBuffer(40, BOX, ACTIONS, "cpu", n_envs=4, env_tasks=[0, 1] * 2, sampler=Delegating())
+    fill(buffer, 3)
+    assert buffer.draw(8).tasks.tolist() == [0, 1] * 4
+
+
+def test_kernels_get_the_buffers_own_arrays_or_none():
+    buffer = ReplayBuffer(8, BOX, ACTIONS, "cpu", n_envs=2, sampler=PrioritizedSampler())
+    arrays = buffer.arrays()
+    fill(buffer, 3)
+    assert arrays.observations[:6, 0].tolist() == list(range(6)) and arrays.trees.nodes[0, 1] == 6
+    fill(buffer, 3, out_of_step=True)
+    assert buffer.arrays() is None
+    assert ReplayBuffer(8, DICT, ACTIONS, "cpu").arrays() is None
+    assert ReplayBuffer(8, BOX, ACTIONS, "cpu", sampler=Sampler(include_latest=True)).arrays() is None
 
 
 def test_prioritized_draws_skip_the_row_that_saving_memory_has_overwritten():

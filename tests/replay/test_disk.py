@@ -17,9 +17,9 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 import sb3_ext
 from sb3_ext import DQN, SAC, SARSA, InputError, MultiHeadDQN
 from sb3_ext.cli import main
+from sb3_ext.replay import disk
 from sb3_ext.replay.buffer import ReplayBuffer
-from sb3_ext.replay.disk import dump, layout, preload
-from sb3_ext.replay.disk.dealing import deal
+from sb3_ext.replay.disk import distribute, dump, preload
 from sb3_ext.replay.samplers import PrioritizedSampler
 from sb3_ext.replay.sheet import save_sheet
 from tests.toys import SMALL, VECTOR, Masked, assert_same_weights, noise_env, two_tasks
@@ -78,7 +78,7 @@ def test_transitions_reach_a_buffer_of_any_shape_unchanged(scratch, lengths, siz
     old_rows, new_rows, n_envs = sizes
     source, target = played(lengths, old_rows, space, **options), played([0] * n_envs, new_rows, space, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layout, "_BLOCK_BYTES", block_bytes)
+        patch.setattr(disk, "_BLOCK_BYTES", block_bytes)
         total = dump(source, scratch)
         assert total == sum(min(length, old_rows) for length in lengths)
         assert preload(target, scratch) == min(total, new_rows * n_envs) == target._written.sum()
@@ -120,9 +120,25 @@ def test_a_buffer_of_the_same_shape_gets_each_env_back_in_step(scratch):
     assert target.is_ordinary and set(target.draw(600).rewards) == set(target.rewards.ravel())
 
 
-def test_dealing_keeps_the_newest_of_each_env_and_each_task_to_itself():
-    assert deal([2, 10, 10], n_envs=2, capacity=5, n_tasks=1) == [[(0, 2), (8, 11)], [(11, 12), (18, 22)]]
-    assert deal([3, 1, 2, 4], n_envs=2, capacity=9, n_tasks=2) == [[(0, 3), (4, 6)], [(3, 4), (6, 10)]]
+def test_distributing_keeps_the_newest_of_each_env_and_each_task_to_itself():
+    def shares(lengths, stored_tasks, env_tasks, capacity):
+        return distribute(lengths, np.array(stored_tasks), np.array(env_tasks), capacity)
+
+    assert shares([2, 10, 10], [0, 0, 0], [0, 0], 5) == [[(0, 2), (8, 11)], [(11, 12), (18, 22)]]
+    assert shares([3, 1, 2, 4], [0, 1, 0, 1], [0, 1], 9) == [[(0, 3), (4, 6)], [(3, 4), (6, 10)]]
+    assert shares([3, 4, 2], [0, 1, 0], [0, 1, 1], 9) == [[(0, 3), (7, 9)], [(3, 5)], [(5, 7)]]
+
+
+def test_each_task_reaches_its_own_envs_however_many_it_has(scratch):
+    dump(played([4, 4, 4], 4, env_tasks=[0, 1, 0]), scratch)
+    target = played([0, 0, 0], 8, env_tasks=[0, 1, 1])
+    assert preload(target, scratch) == 12
+    batch = contents(target)
+    assert (batch.rewards[batch.tasks == 1] // 100).tolist() == [1] * 4 and target._written.tolist() == [8, 2, 2]
+    for env_tasks in ([0, 1], [0, 1, 2], [0, -1, 0], "all"):
+        with h5py.File(scratch, "r+") as file:
+            file.attrs["description"] = json.dumps(json.loads(file.attrs["description"]) | {"env_tasks": env_tasks})
+        assert_refused(scratch, "env_tasks in its description", target)
 
 
 def test_the_row_that_overlapping_storage_has_overwritten_is_left_out(scratch):
@@ -150,7 +166,7 @@ def test_frames_are_streamed_compressed_and_shared_again(tmp_path, monkeypatch):
     source, plain, sharing = (ReplayBuffer(n_rows, space, ACTIONS, "cpu", share_frames=s) for s in (True, False, True))
     for step in range(n_rows):
         source.add(frames[step : step + 4], frames[step + 1 : step + 5], *np.zeros((3, 1), int), [{}])
-    monkeypatch.setattr(layout, "_BLOCK_BYTES", 2**20)
+    monkeypatch.setattr(disk, "_BLOCK_BYTES", 2**20)
     tracemalloc.start()
     dump(source, tmp_path / "frames.h5")
     preload(plain, tmp_path / "frames.h5")
@@ -259,8 +275,8 @@ def test_an_action_out_of_range_a_wrong_description_and_a_newer_format_are_refus
             file.attrs["description"] = json.dumps(json.loads(file.attrs["description"]) | {"lengths": lengths})
         assert_refused(path, "lengths in its description")
     with h5py.File(path, "r+") as file:
-        file.attrs["sb3_ext_replay_format"] = 2
-    assert_refused(path, "format 2.*Upgrade")
+        file.attrs["sb3_ext_replay_format"] = 3
+    assert_refused(path, "format 3.*Upgrade")
 
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.999])

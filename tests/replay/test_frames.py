@@ -12,11 +12,10 @@ from stable_baselines3.common.vec_env import VecFrameStack
 
 import sb3_ext
 from sb3_ext.errors import OptionError
-from sb3_ext.replay.buffer import ReplayBuffer
+from sb3_ext.replay.buffer import ReplayBuffer, refill
 from sb3_ext.replay.frames import FrameStorage
 from sb3_ext.replay.samplers import PrioritizedSampler, Sampler
 from sb3_ext.replay.storage import PairStorage, replay_bytes
-from sb3_ext.replay.transfer import refill
 from sb3_ext.storage import pickles
 
 ACTIONS = spaces.Discrete(3)

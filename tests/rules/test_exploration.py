@@ -18,7 +18,8 @@ class Worst(Exploration):
 
 def explore(choice, q_by_head, legal=(True, True, True), head=0):
     np.random.seed(0)
-    explorer = Explorer(build_choice("x", choice, EXPLORATIONS, Exploration), N_ENVS, [], np.ones((1, 1, 3), bool))
+    rule = build_choice("x", choice, EXPLORATIONS, Exploration)
+    explorer = Explorer(rule, np.zeros(N_ENVS, int), [], np.ones((1, 1, 3), bool))
     explorer.reschedule(Clocks())
     q_values = np.tile(np.float32(q_by_head)[None, :, None], (N_ENVS, 1, 1, 1))
     return explorer, explorer.collect(q_values, np.tile(legal, (N_ENVS, 1, 1)), np.full(N_ENVS, head))

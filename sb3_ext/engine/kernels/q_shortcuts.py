@@ -10,11 +10,9 @@ import numpy as np
 from sb3_ext.engine.kernels.held import Held
 from sb3_ext.engine.kernels.q_network import QProgram, act, put
 from sb3_ext.engine.kernels.q_update import load
-from sb3_ext.replay import sum_tree
-from sb3_ext.replay.n_step import gather_windows
-from sb3_ext.replay.uniform import draw_uniform
+from sb3_ext.replay.kernels import ReplayArrays, add_step, draw_indices, gather_windows
 from sb3_ext.rules.exploration import EPSILON, Choosing, draw_actions
-from sb3_ext.rules.randomness import Generator, uniform
+from sb3_ext.rules.randomness import Generator
 from sb3_ext.storage.compiled import kernel
 
 
@@ -27,20 +25,8 @@ class Acting(NamedTuple):
 
 
 class Replay(NamedTuple):
-    """A buffer's arrays. Those that its options do not need are empty."""
-
     generator: Generator
-    written: np.ndarray
-    observations: np.ndarray  # [rows * envs, ...], as are the next three
-    next_observations: np.ndarray
-    actions: np.ndarray
-    head_masks: np.ndarray
-    rewards: np.ndarray  # [rows, envs], as are the next two
-    dones: np.ndarray
-    timeouts: np.ndarray
-    trees: np.ndarray
-    highest: np.ndarray
-    bootstrap_probability: float
+    arrays: ReplayArrays
 
 
 class Sampling(NamedTuple):
@@ -73,40 +59,23 @@ def store(
     dones: np.ndarray,
 ) -> bool:
     """Stores nothing, and says so, unless the step is an ordinary one in which no episode ended."""
-    replay = held.contents
-    (n_rows, n_envs), n_features = replay.rewards.shape, replay.observations.shape[1]
+    generator, replay = held.contents
+    n_envs, n_features = len(replay.written), replay.observations.shape[1]
     fits = observations.shape == next_observations.shape == (n_envs, n_features)
     if not (fits and len(actions) == len(rewards) == len(dones) == n_envs) or dones.any():
         return False
-    for env in range(n_envs):
-        row = replay.written[env] % n_rows
-        index = row * n_envs + env
-        for feature in range(n_features):
-            replay.observations[index, feature] = observations[env, feature]
-            replay.next_observations[index, feature] = next_observations[env, feature]
-        for head in range(replay.head_masks.shape[1]):
-            replay.head_masks[index, head] = uniform(replay.generator) < replay.bootstrap_probability
-        replay.actions[index, 0], replay.rewards[row, env] = actions[env], rewards[env]
-        replay.dones[row, env] = replay.timeouts[row, env] = 0
-        replay.written[env] += 1
-        if len(replay.trees):
-            sum_tree.set_leaf(replay.trees, index, replay.highest[index % len(replay.trees)], replay.highest)
+    add_step(generator, replay, observations, next_observations, actions, rewards)
     return True
 
 
 @kernel()
 def sample(held: Held, n_steps: int, gamma: float, beta: float) -> None:
     """Draw a batch into the workspace."""
-    replay, layout, values, drawn = held.contents
-    at, n_rows, one = layout[0], len(replay.rewards), np.intp(1)
-    if replay.written[0] == 0:
-        raise ValueError("cannot sample: the replay buffer is empty")
-    if len(replay.trees):
-        items = sum_tree.draw_stratified(replay.generator, replay.trees, len(drawn) // at.n_tasks)
-        put(layout, values, at.weights, one, sum_tree.importance_weights(replay.trees, items, beta).ravel())
-    else:
-        items = draw_uniform(replay.generator, replay.written, n_rows, n_rows, len(drawn) // at.n_tasks, at.n_tasks)
-    indices = items.ravel()
+    (generator, replay), layout, values, drawn = held.contents
+    at, one = layout[0], np.intp(1)
+    indices, weights = draw_indices(generator, replay, len(drawn), beta)
+    if len(weights):
+        put(layout, values, at.weights, one, weights)
     for position in range(len(drawn)):
         drawn[position] = indices[position]
     last, _, totals = gather_windows(

@@ -5,6 +5,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import TaskNormalize, make_multitask_env
+from sb3_ext.envs.tasks import TaskGrid, TaskSet
 from sb3_ext.errors import InputError
 from tests.toys import VECTOR, Noise, two_tasks
 
@@ -45,6 +46,51 @@ def test_the_reference_return_defaults_to_the_envs_threshold():
 def test_refusals(tasks, message):
     with pytest.raises(InputError, match=message):
         make_multitask_env(tasks)
+
+
+def test_each_task_may_have_its_own_number_of_envs():
+    env = make_multitask_env(CLASSIC, n_envs={"Acrobot-v1": 3, "CartPole-v1": 2})
+    tasks = TaskSet.of(env)
+    assert tasks.env_tasks.tolist() == tasks.task_indices(env.reset()).tolist() == [0, 1, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("n_envs", "message"),
+    [
+        ({"CartPole-v1": 1}, "no value for the task 'Acrobot-v1'"),
+        ({"CartPole-v1": 1, "Acrobot-v2": 1}, "Did you mean 'Acrobot-v1'"),
+        ({"CartPole-v1": 1, "Acrobot-v1": 0}, "n_envs.Acrobot-v1"),
+    ],
+)
+def test_numbers_of_envs_that_do_not_fit_the_tasks_are_refused(n_envs, message):
+    with pytest.raises(InputError, match=message):
+        make_multitask_env(CLASSIC, n_envs)
+
+
+def test_a_grid_holds_one_row_of_each_task_in_every_round():
+    grid = TaskGrid.of(np.array([1, 1, 0, 1]), 3)
+    assert np.where(grid.is_filled, grid.rows, -1).tolist() == [[2, 0, -1], [-1, 1, -1], [-1, 3, -1]]
+    assert grid.rows.ravel()[grid.cells].tolist() == [0, 1, 2, 3]
+
+
+def test_a_task_with_more_envs_is_normalised_as_it_would_be_alone(tmp_path):
+    together = TaskNormalize(make_multitask_env(CLASSIC, {"CartPole-v1": 1, "Acrobot-v1": 3}, seed=0))
+    alone = [VecNormalize(make_vec_env("CartPole-v1", seed=0)), VecNormalize(make_vec_env("Acrobot-v1", 3, seed=1))]
+    for env in alone:  # the weight of the first estimate is in proportion to a task's number of envs
+        env.obs_rms.count = env.ret_rms.count = together.obs_rms.count * env.num_envs / 2
+    for env in (together, *alone):
+        env.reset()
+    for step in range(60):
+        observations, rewards, _, _ = together.step(np.full(4, step % 2))
+        for task, env in enumerate(alone):
+            own, reward, _, _ = env.step(np.full(env.num_envs, step % 2))
+            np.testing.assert_allclose(observations[together.env_tasks == task, : own.shape[1]], own, atol=1e-5)
+            assert rewards[together.env_tasks == task] == pytest.approx(reward)
+    assert together.normalize_reward(np.array([-1.0, 1.0]), np.array([1, 0])).tolist() == rewards[[1, 0]].tolist()
+    with pytest.raises(InputError, match="give `tasks`"):
+        together.normalize_reward(np.ones(6))
+    together.save(tmp_path / "statistics.pkl")
+    assert VecNormalize.load(tmp_path / "statistics.pkl", make_multitask_env(CLASSIC)).env_tasks.tolist() == [0, 1]
 
 
 def test_each_task_is_normalised_as_it_would_be_alone(tmp_path):

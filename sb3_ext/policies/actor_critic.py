@@ -1,19 +1,24 @@
-"""Batch normalisation of an actor's input and hidden layers (Lillicrap et al., 2016), for any TD3 or SAC policy."""
+"""What the actor-critic algorithms change in SB3's policies: batch normalisation, and unchecked distributions."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
+from torch.distributions import Distribution
 
 from sb3_ext.errors import OptionError
 
 
 class BatchNormActor:
-    """Comes before the policy among a subclass's bases."""
+    """Batch-normalises an actor's input and hidden layers (Lillicrap et al., 2016), for any TD3 or SAC policy.
 
-    def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Any:
+    It comes before the policy among a subclass's bases.
+    """
+
+    def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> BasePolicy:
         actor = super().make_actor(features_extractor)  # type: ignore[misc]
         name = "latent_pi" if hasattr(actor, "latent_pi") else "mu"  # SAC's hidden layers, or all of TD3's
         layers = getattr(actor, name, None)
@@ -25,6 +30,7 @@ class BatchNormActor:
 
 @cache
 def with_batch_norm_actor(policy_class: type[BasePolicy]) -> type[BasePolicy]:
+    """Subclass a policy so that its actor is batch-normalised."""
     return type(f"BatchNorm{policy_class.__name__}", (BatchNormActor, policy_class), {"__module__": __name__})
 
 
@@ -36,3 +42,14 @@ def _normalised(layers: nn.Sequential, n_features: int, n_hidden: int) -> nn.Seq
         if isinstance(layer, nn.Linear) and layer in hidden:
             normalised.append(nn.BatchNorm1d(layer.out_features))
     return normalised
+
+
+@contextmanager
+def unchecked_distributions() -> Iterator[None]:
+    """Turn off torch's checks of each distribution's arguments, which wait for the device and cannot be traced."""
+    checks = getattr(Distribution, "_validate_args", __debug__)  # private; the latter is its default
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(checks)
