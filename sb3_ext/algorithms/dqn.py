@@ -30,6 +30,8 @@ from sb3_ext.rules.schedules import ScheduleSpec
 from sb3_ext.rules.target_rules import TARGET_RULES
 from sb3_ext.rules.target_updates import weight_distance
 from sb3_ext.rules.validation import Choice
+from sb3_ext.storage.snapshots import State
+from sb3_ext.storage.state import load_state
 
 
 class DQN(DQNAsynchronous, sb3.DQN):
@@ -218,6 +220,18 @@ class DQN(DQNAsynchronous, sb3.DQN):
         self._targets_after_env_step()
         self._update_exploration()
         self._logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {
+            "episode_heads": self._episode_heads,
+            "explorer": self._explorer.state_dict(),
+            "updates_seen": self._updates_seen,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._episode_heads, self._updates_seen = state["episode_heads"], state["updates_seen"]
+        load_state(self._explorer, state["explorer"])
 
     def dump_logs(self) -> None:
         if self.logger.output_formats:

@@ -31,16 +31,16 @@ class DQNAsynchronous(DQNRollouts, DQNHogwild):
     _collector: Collector | None = None  # kept from one `learn` to the next, so that episodes go on
 
     @property
-    def _steps_envs_apart(self) -> bool:
+    def steps_envs_apart(self) -> bool:
         return steps_envs_apart(self._options.asynchronous)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        if (mode := self._options.asynchronous) and self._steps_envs_apart:
+        if (mode := self._options.asynchronous) and self.steps_envs_apart:
             env = self._checked_worker_env()
             if mode.timeout:  # already for the first reset
                 env.workers.set_timeout(mode.timeout)
         total_timesteps, callback = super()._setup_learn(*args, **kwargs)
-        self._may_take_shortcuts &= not self._steps_envs_apart
+        self._may_take_shortcuts &= not self.steps_envs_apart
         return total_timesteps, callback
 
     def _checked_worker_env(self) -> WorkerVecEnv:
@@ -74,7 +74,7 @@ class DQNAsynchronous(DQNRollouts, DQNHogwild):
         learning_starts: int = 0,
         log_interval: int | None = None,
     ) -> RolloutReturn:
-        if not self._steps_envs_apart:
+        if not self.steps_envs_apart:
             arguments = env, callback, train_freq, replay_buffer, action_noise, learning_starts, log_interval
             return super().collect_rollouts(*arguments)
         if self._engine.needs_modes:
@@ -151,7 +151,7 @@ class DQNAsynchronous(DQNRollouts, DQNHogwild):
         return q_values
 
     def _after_env_step(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray | None:
-        return None if self._steps_envs_apart else super()._after_env_step(dones, infos)
+        return None if self.steps_envs_apart else super()._after_env_step(dones, infos)
 
 
 class _ByWorker:

@@ -23,6 +23,7 @@ from sb3_ext.rules.schedules import Clocks, ScheduleSpec, parse_schedule
 from sb3_ext.storage.arrays import read_tensors
 from sb3_ext.storage.atomic import saving_to
 from sb3_ext.storage.model_zip import TARGET_COUNTERS
+from sb3_ext.storage.snapshots import State
 
 MODEL_FORMAT = 1
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -78,8 +79,9 @@ class Extension(BaseAlgorithm):
     """Comes before the SB3 class among a subclass's bases."""
 
     options_class: ClassVar[type[Options]] = Options
-    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_given", "lr_schedule")
+    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_given", "lr_schedule", "schedule_horizon")
     _given: frozenset[str] = frozenset()
+    schedule_horizon: int | None = None  # the steps over which schedules run, if not the budget of `learn`
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         """A class that mixes algorithms, such as `MultiHeadDQN` and `SARSA`, takes the options of all of them."""
@@ -110,6 +112,11 @@ class Extension(BaseAlgorithm):
         progress = min(1 - self._current_progress_remaining, 1.0)
         return Clocks(self.num_timesteps, self._n_updates, self._episode_num, progress)
 
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        if self.schedule_horizon is not None:
+            num_timesteps, total_timesteps = min(num_timesteps, self.schedule_horizon), self.schedule_horizon
+        self._current_progress_remaining = 1.0 - float(num_timesteps) / float(total_timesteps)
+
     def _setup_lr_schedule(self) -> None:
         if isinstance(self.learning_rate, str | Mapping):
             self.lr_schedule = ModelSchedule("learning_rate", self.learning_rate, self._clocks)
@@ -137,6 +144,13 @@ class Extension(BaseAlgorithm):
     def _overridden(self, *methods: str) -> list[str]:
         """Those of `methods` that the user has replaced, in a subclass or on this object."""
         return [name for name in methods if is_replaced(self, name)]
+
+    def state_dict(self) -> State:
+        """What a checkpoint needs beside the weights, the buffer, the public options and SB3's own attributes."""
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        """Take back what `state_dict` gave."""
 
     def _excluded_save_params(self) -> list[str]:
         rebuilt = [name for cls in type(self).__mro__ for name in vars(cls).get("_rebuilt_on_load", ())]

@@ -18,6 +18,7 @@ from sb3_ext.errors import InputError
 from sb3_ext.networks.q_network import Architecture, TaskShape
 from sb3_ext.policies.dqn import CnnPolicy, DQNPolicy, MultiInputPolicy
 from sb3_ext.policies.prediction import TaskAgent
+from sb3_ext.storage.snapshots import State
 
 _LONGEST_KEY_ON_SCREEN = 33  # SB3's table cuts longer ones, and fails if two are then alike
 
@@ -152,6 +153,13 @@ class MultiHeadDQN(DQN):
             if episode := info.get("episode"):
                 name = self.task_names[slot % len(self.task_names)]
                 self._task_episodes[name].append((float(episode["r"]), int(episode["l"])))
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"task_episodes": self._task_episodes}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._task_episodes = {name: state["task_episodes"][name] for name in self.task_names}
 
     def _record_diagnostics(self) -> None:
         super()._record_diagnostics()

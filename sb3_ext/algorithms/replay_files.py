@@ -13,6 +13,7 @@ from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.rules.validation import Count, validated
 from sb3_ext.storage.atomic import saving_to
 from sb3_ext.storage.randomness import separate_randomness
+from sb3_ext.storage.snapshots import State
 
 
 class ReplayFiles(Extension, OffPolicyAlgorithm):
@@ -59,6 +60,13 @@ class ReplayFiles(Extension, OffPolicyAlgorithm):
             kind = type(self.replay_buffer).__name__
             raise InputError(f"replay files need the built-in buffer, not a {kind}. Use save_replay_buffer for that.")
         return self.replay_buffer
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"warm_up_preloaded": self._warm_up_preloaded}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._warm_up_preloaded = state["warm_up_preloaded"]
 
     def save(self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """A saved model has no buffer, so it has the whole of its warm-up again."""

@@ -11,6 +11,7 @@ from sb3_ext.algorithms.dqn import DQN
 from sb3_ext.algorithms.options import SARSAOptions
 from sb3_ext.errors import OptionError
 from sb3_ext.replay.batch import Batch
+from sb3_ext.storage.snapshots import State
 
 
 class SARSA(DQN):
@@ -50,6 +51,13 @@ class SARSA(DQN):
     def _on_env_reset(self) -> None:
         super()._on_env_reset()
         self._next_actions = None
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"next_actions": self._next_actions}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._next_actions = state["next_actions"]
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
         assert self.replay_buffer is not None

@@ -22,10 +22,12 @@ from sb3_ext.callbacks.training_state import (
     set_exploration_noise,
 )
 from sb3_ext.errors import InputError
-from sb3_ext.storage.attributes import capture, restore
+from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.storage.locks import lock_folder
+from sb3_ext.storage.migration import read_checkpoint
 from sb3_ext.storage.randomness import set_global_random_state
 from sb3_ext.storage.snapshots import DamagedSnapshotError, Snapshot, open_snapshot, write_snapshot
+from sb3_ext.storage.state import capture, restore
 
 logger = logging.getLogger("sb3_ext")
 
@@ -163,19 +165,19 @@ class Checkpointer(CallbackList):
 
     def _restore(self, snapshot: Snapshot, path: Path) -> None:
         try:
-            lost = restore_training(self.model, snapshot)
-            saved_others = snapshot.read("others", self.model.device)
+            saved = read_checkpoint(snapshot, self.model.device)
+            lost = restore_training(self.model, saved)
             for name, other in self._others().items():
-                if name in saved_others:
-                    restore(other, saved_others[name])
-            self.horizon, random_state = int(snapshot.read("horizon")), snapshot.read("random")
-            set_global_random_state(random_state)
+                if name in saved["others"]:
+                    restore(other, saved["others"][name])
+            self.horizon = int(saved["horizon"])
+            set_global_random_state(saved["random"])
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"{path} does not fit this run ({type(error).__name__}: {error})") from error
-        if noise := snapshot.read("noise", self.model.device):  # SB3 is about to draw it again
-            self._drawn_for_rollout = {"noise": noise, "torch": random_state["torch"]}
+        if saved["noise"]:  # SB3 is about to draw it again
+            self._drawn_for_rollout = {"noise": saved["noise"], "torch": saved["random"]["torch"]}
         self.num_timesteps = self.model._num_timesteps_at_start = self.model.num_timesteps
         self._schedule_next(seconds_per_save=0)
         if lost:
@@ -184,9 +186,13 @@ class Checkpointer(CallbackList):
 
 
 def _hold_schedules_after(model: BaseAlgorithm, horizon: int) -> None:
-    """SB3 measures progress against the budget of the current `learn`, with no hook to say otherwise."""
+    """Have schedules run over `horizon` steps, and keep their last value from then on."""
+    model._current_progress_remaining = max(model._current_progress_remaining, 0.0)
+    if hasattr(model, "schedule_horizon") and not is_replaced(model, "_update_current_progress_remaining"):
+        model.schedule_horizon = horizon
+        return
+    # SB3 measures progress against the budget of the current `learn`, with no hook to say otherwise.
     update, excluded = type(model)._update_current_progress_remaining, type(model)._excluded_save_params
     replaced = ("_update_current_progress_remaining", "_excluded_save_params")
     vars(model)[replaced[0]] = lambda steps, _: update(model, min(steps, horizon), horizon)
     vars(model)[replaced[1]] = lambda: [*excluded(model), *replaced]
-    model._current_progress_remaining = max(model._current_progress_remaining, 0.0)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_ext.callbacks.training_state import envs_run_ahead
 from sb3_ext.envs.observations import rows
 from sb3_ext.errors import OptionError
 from sb3_ext.rules.validation import construct, validated
@@ -77,5 +78,5 @@ class EpisodeStatistics(BaseCallback):
         return {"totals": self._totals}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not getattr(getattr(self, "model", None), "_steps_envs_apart", False):  # those envs start new episodes
+        if not envs_run_ahead(getattr(self, "model", None)):  # those envs start new episodes
             self._totals = np.array(state["totals"])

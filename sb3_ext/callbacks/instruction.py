@@ -8,9 +8,11 @@ from stable_baselines3.common.vec_env import unwrap_vec_wrapper
 
 from sb3_ext.errors import InputError
 from sb3_ext.language.instruction_reward import InstructionReward
+from sb3_ext.storage.snapshots import State
+from sb3_ext.storage.state import PartialState
 
 
-class InstructionLogger(BaseCallback):
+class InstructionLogger(PartialState, BaseCallback):
     """Records `instruction/...` over the last 100 episodes, at the end of a rollout and at most once in `every` steps.
 
     `stage_1`, `stage_2`, ... are the shares of the episodes that passed each stage, and `completed` of those that
@@ -52,3 +54,9 @@ class InstructionLogger(BaseCallback):
         self.logger.record("instruction/completed", fmean(each.stages_passed == each.n_stages for each in outcomes))
         self.logger.record("instruction/paid", fmean(outcome.paid for outcome in outcomes))
         self.logger.record("instruction/violations", fmean(outcome.violations for outcome in outcomes))
+
+    def state_dict(self) -> State:
+        return {"next_record": self._due}
+
+    def load_state_dict(self, state: State) -> None:
+        self._due = state["next_record"]

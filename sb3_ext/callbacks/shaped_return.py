@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_ext.callbacks.training_state import envs_run_ahead
+
 RECENT_EPISODES = 100
 
 
@@ -54,5 +56,5 @@ class ShapedReturnLogger(BaseCallback):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._recent, self._is_shaped = deque(state["recent"], RECENT_EPISODES), state["is_shaped"]
-        if not getattr(self.model, "_steps_envs_apart", False):  # those envs start new episodes
+        if not envs_run_ahead(self.model):  # those envs start new episodes
             self._sums = np.array(state["sums"])

@@ -12,6 +12,7 @@ from sb3_ext.envs.shaping import PotentialShaping
 from sb3_ext.errors import InputError
 from sb3_ext.language.actions import MAX_ACTIONS, numbered_actions, slot_action_names
 from sb3_ext.language.probe import spearman
+from sb3_ext.storage.state import require_fields
 
 RECENT_EPISODES = 100
 
@@ -91,6 +92,7 @@ class ShapingLogger(BaseCallback):
         return _copied(self._state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        require_fields(type(self).__name__, self._state, state)
         self._state = _copied(state)
 
 

@@ -25,6 +25,8 @@ from sb3_ext.envs.lean import LeanVecEnv
 from sb3_ext.envs.resumable import RecentMonitor
 from sb3_ext.errors import InputError, OptionError, did_you_mean
 from sb3_ext.rules.validation import Count, Probability, validated
+from sb3_ext.storage.snapshots import State
+from sb3_ext.storage.state import PartialState
 
 _GAME_SETTINGS: dict[str, Any] = {
     "repeat_action_probability": Probability,
@@ -166,7 +168,7 @@ class _Game(gymnasium.Env):
         return self._emulators.action_names
 
 
-class _LifeAsEpisode(gymnasium.Wrapper):
+class _LifeAsEpisode(PartialState, gymnasium.Wrapper):
     """Losing a life ends the episode, and the next one goes on with the game. SB3's would step one emulator alone."""
 
     def __init__(self, env: gymnasium.Env) -> None:
@@ -187,6 +189,12 @@ class _LifeAsEpisode(gymnasium.Wrapper):
             self._next_life = screen, dict(info)
         self._lives = lives
         return screen, float(reward), terminated or lost_one, truncated, info
+
+    def state_dict(self) -> State:
+        return {"lives": self._lives, "next_life": self._next_life}
+
+    def load_state_dict(self, state: State) -> None:
+        self._lives, self._next_life = state["lives"], state["next_life"]
 
 
 def _info(infos: dict[str, np.ndarray], slot: int) -> dict[str, int]:

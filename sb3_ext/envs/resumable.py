@@ -16,9 +16,9 @@ from stable_baselines3.common.type_aliases import GymResetReturn
 
 from sb3_ext.envs.observations import Info
 from sb3_ext.envs.probing import wrappers_of
-from sb3_ext.storage.attributes import capture, has_own_state, restore
 from sb3_ext.storage.randomness import GENERATORS, generator_state, set_generator_state
 from sb3_ext.storage.snapshots import is_plain
+from sb3_ext.storage.state import capture, has_own_state, our_private_attributes, restore
 
 KEPT_EPISODES = 100
 _NUMBERS = {bool, int, float}
@@ -62,7 +62,8 @@ class EpisodeLog(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> GymResetReturn:
         if self._replays:
-            numbers = {name: value for name, value in vars(self.env).items() if type(value) in _NUMBERS}
+            ours = our_private_attributes(type(self.env))  # which our envs' `reset` sets anew
+            numbers = {name: x for name, x in vars(self.env).items() if type(x) in _NUMBERS and name not in ours}
             self._start = {"seed": seed, "options": options, "numbers": numbers, "generators": self._generators()}
             self._emulator = self.env.ale.cloneState(include_rng=True) if hasattr(self.env, "ale") else None
         self._actions, self._lost = [], False

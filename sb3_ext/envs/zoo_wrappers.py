@@ -10,6 +10,8 @@ from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from stable_baselines3.common.type_aliases import GymResetReturn, GymStepReturn
 
 from sb3_ext.envs.diagnostic import MaskVelocityWrapper
+from sb3_ext.storage.snapshots import State
+from sb3_ext.storage.state import PartialState
 
 __all__ = [
     "ActionNoiseWrapper",
@@ -57,7 +59,7 @@ class FrameSkip(gymnasium.Wrapper):
         return observation, sum(rewards), terminated, truncated, info
 
 
-class DelayedRewardWrapper(gymnasium.Wrapper):
+class DelayedRewardWrapper(PartialState, gymnasium.Wrapper):
     """Hold rewards back and pay them every `delay` steps and at the end of the episode."""
 
     def __init__(self, env: gymnasium.Env, delay: int = 10) -> None:
@@ -77,8 +79,14 @@ class DelayedRewardWrapper(gymnasium.Wrapper):
             paid, self._unpaid = sum(self._unpaid), []
         return observation, paid, terminated, truncated, info
 
+    def state_dict(self) -> State:
+        return {"unpaid": self._unpaid}
 
-class TruncatedOnSuccessWrapper(gymnasium.Wrapper):
+    def load_state_dict(self, state: State) -> None:
+        self._unpaid = state["unpaid"]
+
+
+class TruncatedOnSuccessWrapper(PartialState, gymnasium.Wrapper):
     """Truncate after `n_successes` successful steps in a row, and add `reward_offset` to every reward."""
 
     def __init__(self, env: gymnasium.Env, reward_offset: float = 0.0, n_successes: int = 1) -> None:
@@ -101,6 +109,12 @@ class TruncatedOnSuccessWrapper(gymnasium.Wrapper):
         """Hindsight replay relabels rewards through this method, so it needs the offset too."""
         return self.env.get_wrapper_attr("compute_reward")(achieved_goal, desired_goal, info) + self.reward_offset
 
+    def state_dict(self) -> State:
+        return {"streak": self._streak}
+
+    def load_state_dict(self, state: State) -> None:
+        self._streak = state["streak"]
+
 
 class ActionNoiseWrapper(gymnasium.ActionWrapper):
     """Add Gaussian noise to each action, within the action space's bounds."""
@@ -114,7 +128,7 @@ class ActionNoiseWrapper(gymnasium.ActionWrapper):
         return np.clip(np.random.normal(action, self.noise_std), self._bounds.low, self._bounds.high)
 
 
-class ActionSmoothingWrapper(gymnasium.ActionWrapper):
+class ActionSmoothingWrapper(PartialState, gymnasium.ActionWrapper):
     """Act with a moving average of the episode's actions; `smoothing_coef` is the weight of the past."""
 
     def __init__(self, env: gymnasium.Env, smoothing_coef: float = 0.0) -> None:
@@ -130,8 +144,14 @@ class ActionSmoothingWrapper(gymnasium.ActionWrapper):
         self._average = average = self.smoothing_coef * self._average + (1 - self.smoothing_coef) * action
         return average
 
+    def state_dict(self) -> State:
+        return {"average": self._average}
 
-class HistoryWrapper(gymnasium.Wrapper):
+    def load_state_dict(self, state: State) -> None:
+        self._average = state["average"]
+
+
+class HistoryWrapper(PartialState, gymnasium.Wrapper):
     """Observe the last `horizon` observations, then the last `horizon` actions: oldest first, zeros after a reset."""
 
     def __init__(self, env: gymnasium.Env, horizon: int = 2) -> None:
@@ -150,6 +170,12 @@ class HistoryWrapper(gymnasium.Wrapper):
     def step(self, action: np.ndarray) -> GymStepReturn:
         observation, reward, terminated, truncated, info = self.env.step(action)
         return self._push(observation, action), float(reward), terminated, truncated, info
+
+    def state_dict(self) -> State:
+        return {"observations": self._observations, "actions": self._actions}
+
+    def load_state_dict(self, state: State) -> None:
+        self._observations, self._actions = state["observations"], state["actions"]
 
     def _push(self, observation: object, action: np.ndarray | int) -> Any:
         for history, latest in ((self._observations, self._read(observation)), (self._actions, action)):

@@ -5,9 +5,10 @@ from pathlib import Path
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.errors import notice
-from sb3_ext.storage.attributes import restore
+from sb3_ext.storage.migration import read_checkpoint
 from sb3_ext.storage.model_zip import SavedModel
 from sb3_ext.storage.snapshots import DamagedSnapshotError, open_snapshot
+from sb3_ext.storage.state import restore_attributes
 
 _COUNTERS = (
     "num_timesteps",
@@ -30,14 +31,14 @@ def is_whole(checkpoint: Path) -> bool:
 
 def advance_model(first: SavedModel, checkpoint: Path) -> None:
     with open_snapshot(checkpoint) as snapshot:
-        values = snapshot.read("attributes")["values"]
-        first.parameters = snapshot.read("parameters")
-        first.variables = {name: value for name, value in snapshot.read("variables").items() if value is not None}
+        saved = read_checkpoint(snapshot)
+    first.parameters, values = saved["parameters"], saved["attributes"]["values"]
+    first.variables = {name: value for name, value in saved["variables"].items() if value is not None}
     first.attributes |= {name: values[name] for name in _COUNTERS if name in values}
     first.name = str(checkpoint)
 
 
 def advance_normalizer(first: VecNormalize, checkpoint: Path) -> None:
     with open_snapshot(checkpoint) as snapshot:
-        layer = next(layer for layer in snapshot.read("vec_envs") if "ret_rms" in layer.get("parts", ()))
-    restore(first, {"values": {}, "parts": layer["parts"]})
+        layer = next(layer for layer in read_checkpoint(snapshot)["vec_envs"] if "ret_rms" in layer.get("parts", ()))
+    restore_attributes(first, {"values": {}, "parts": layer["parts"]})

@@ -10,6 +10,7 @@ from sb3_ext.rules.exploration import EPSILON, TEMPERATURE, Choosing, Exploratio
 from sb3_ext.rules.randomness import global_generator
 from sb3_ext.rules.schedules import Clocks, Constant, parse_schedule
 from sb3_ext.rules.validation import NonNegative, Probability
+from sb3_ext.storage.snapshots import State
 
 
 class PerEnv:
@@ -126,6 +127,19 @@ class Explorer:
         probabilities, uncounted = np.empty(legal.shape, np.float32), (np.zeros(3), np.zeros(legal.shape, np.int64))
         choosing = Choosing(self.rule._combination(), self._levels.take(envs, axis=1), probabilities, *uncounted)
         return self._draw(self._ranked(q_values, episode_heads), legal, episode_heads, choosing), probabilities
+
+    def state_dict(self) -> State:
+        return {
+            "epsilons": self.epsilons,
+            "temperatures": self.temperatures,
+            "probabilities": self.probabilities,
+            "tally": self.tally,
+            "action_counts": self.action_counts,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        for name, array in self.state_dict().items():
+            array[...] = state[name]
 
     def _ranked(self, q_values: np.ndarray, episode_heads: np.ndarray) -> np.ndarray:
         """A user's scores stand in as the Q-values of a single head."""

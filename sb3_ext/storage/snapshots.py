@@ -19,7 +19,9 @@ import torch
 from sb3_ext.errors import InputError
 from sb3_ext.storage.atomic import atomic_write
 
-FORMAT = 1
+FORMAT = 2
+
+State = dict[str, Any]  # named fields, each a value for which `is_plain` holds
 
 _TAG = "$"
 _CHUNK_BYTES = 1 << 22
@@ -123,9 +125,9 @@ class StoredArray:
 class Snapshot:
     """An open, verified file. Its state is a dict whose entries are read one at a time."""
 
-    def __init__(self, archive: zipfile.ZipFile, state: dict[str, Any]) -> None:
-        self._archive = archive
-        self._state = state
+    def __init__(self, archive: zipfile.ZipFile, version: int, state: State) -> None:
+        self._archive, self._state = archive, state
+        self.format, self.names = version, list(state)
 
     def read(self, key: str, device: torch.device | str = "cpu", lazy: bool = False) -> Any:
         """Tensors that were on an accelerator go to `device`. With `lazy`, arrays come as `StoredArray`."""
@@ -179,7 +181,7 @@ def open_snapshot(path: Path) -> Iterator[Snapshot]:
             raise DamagedSnapshotError(f"{path} is damaged ({error})") from error
         if (version := description["format"]) > FORMAT:
             raise InputError(f"{path} has format {version}; this sb3-ext reads up to {FORMAT}. Upgrade sb3-ext.")
-        yield Snapshot(archive, description["state"])
+        yield Snapshot(archive, version, description["state"])
 
 
 def _verified_description(archive: zipfile.ZipFile, file_size: int) -> Any:

@@ -245,9 +245,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, cap
 def test_newer_formats_are_refused_by_name(tmp_path, capsys):
     folder = crashed(configure(tmp_path, "dqn", "CartPole-v1", DQN))
     with zipfile.ZipFile(checkpoints_in(folder.checkpoints)[-1], "w") as archive:
-        archive.writestr("state.json", '{"format": 2}')
+        archive.writestr("state.json", '{"format": 3}')
     assert main(["resume", str(folder.path)]) == 2
-    assert ".ckpt has format 2" in capsys.readouterr().err
+    assert ".ckpt has format 3" in capsys.readouterr().err
     folder.update_record(format=7)
     assert main(["resume", str(folder.path)]) == 2
     assert "run.json has format 7" in capsys.readouterr().err
