@@ -47,13 +47,13 @@ class ReplayFiles(Extension, OffPolicyAlgorithm):
 
     def save_batch_sheet(self, path: str | Path, batch_size: int = 16) -> None:
         """Draw a batch as the network gets it, and save it as a PNG. Training goes on as it would have without."""
-        from sb3_ext.replay.sheet import save_sheet
+        from sb3_ext.replay.batch_figure import save_batch_figure
 
         if self.replay_buffer is None or not self.replay_buffer.size():
             raise InputError("there is no batch to show, since the replay buffer is empty")
         with separate_randomness(None):
             samples = self.replay_buffer.sample(validated("batch_size", Count, batch_size), self._vec_normalize_env)
-        save_sheet(samples, path)
+        save_batch_figure(samples, path)
 
     def _built_in_buffer(self) -> ReplayBuffer:
         if not isinstance(self.replay_buffer, ReplayBuffer):

@@ -19,6 +19,7 @@ from typing import Any
 from sb3_ext.cli._agent_flags import add_model_arguments, add_play_arguments, playback, video_rendering
 from sb3_ext.cli._flag_kinds import PAIRS, number
 from sb3_ext.errors import InputError
+from sb3_ext.tables import text_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -115,12 +116,12 @@ def _trace(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps({"plan": plan.to_dict(), "steps": [step._asdict() for step in steps]}))
         return
-    actions = [json.dumps(step.action) for step in steps]
-    width, n_stages = max(map(len, ["action", *actions])), len(plan.stages)
-    print(f"{plan}\n\n step  {'action':>{width}}  stage     paid   reward  events")
-    for action, (count, _, events, passed, paid, reward) in zip(actions, steps, strict=True):
-        stage = f"{passed}/{n_stages}"
-        print(f"{count:5}  {action:>{width}}  {stage:>5}  {paid:+7.3f}  {reward:+7.3f}  {', '.join(events)}".rstrip())
+    n_stages = len(plan.stages)
+    rows = [
+        (count, json.dumps(action), f"{passed}/{n_stages}", f"{paid:+.3f}", f"{reward:+.3f}", ", ".join(events))
+        for count, action, events, passed, paid, reward in steps
+    ]
+    print(f"{plan}\n\n{text_table(['step', 'action', 'stage', 'paid', 'reward', 'events'], rows, right=range(5))}")
     paid, reward = sum(step.paid for step in steps), sum(step.reward for step in steps)
     print(f"\nPassed {steps[-1].stages_passed} of {n_stages} stages. Paid {paid:+.3f}; true return {reward:.3f}.")
     if args.video:
@@ -148,10 +149,12 @@ def _train(args: argparse.Namespace) -> None:
         return
     if card.kind == "actions":
         print(f"Actions (set them with --actions): {', '.join(card.action_names)}")
-    print(f"{'Held-out accuracy':<32}{'model':>7}{'sentence-blind':>16}")
-    for key, label in [("true_vs_swapped", "true against swapped sentence"), ("all_pairs", "the paper's pairs")]:
-        if key in card.held_out:
-            print(f"  {label:<30}{card.held_out[key]:>7.1%}{card.held_out[f'blind_{key}']:>16.1%}")
+    rows = [
+        (f"  {label}", f"{card.held_out[key]:.1%}", f"{card.held_out[f'blind_{key}']:.1%}")
+        for key, label in [("true_vs_swapped", "true against swapped sentence"), ("all_pairs", "the paper's pairs")]
+        if key in card.held_out
+    ]
+    print(text_table(["Held-out accuracy", "model", "sentence-blind"], rows, right=[1, 2]))
     print(f"Saved to {args.out}")
 
 
@@ -174,8 +177,8 @@ def _probe(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps({"instruction": args.instruction, "actions": names, "spearman": correlations}))
         return
-    for correlation, name in sorted(zip(correlations, names, strict=True), reverse=True):
-        print(f"{name:<{max(map(len, names))}}  {correlation:+.2f}")
+    ranked = sorted(zip(correlations, names, strict=True), reverse=True)
+    print(text_table(["", ""], [(name, f"{correlation:+.2f}") for correlation, name in ranked]))
 
 
 def _import(args: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from sb3_ext.config.expressions import DECIMAL_NUMBER, decimal_number
 from sb3_ext.config.limits import MAX_BYTES, MAX_DEPTH, check_limits
 from sb3_ext.errors import InputError
 from sb3_ext.rules.validation import EXPONENT_NUMBER, exponent_number
-from sb3_ext.storage.text import decode_text
+from sb3_ext.storage.records import decode_text
 
 KeyPath = tuple[str, ...]
 PYTHON_OBJECT = "<python object>"
@@ -75,7 +75,7 @@ def read_document(path: Path, stored: bool = False, *, keep_faults: bool = False
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path}: a config may be at most 1 MB")
     is_dumped = stored or (path.name in _RUN_FILES and path.with_name("args.yml").exists())
-    return parse_document(decode_text(raw), str(path), stored, typed=not is_dumped, keep_faults=keep_faults)
+    return parse_document(decode_text(raw, path), str(path), stored, typed=not is_dumped, keep_faults=keep_faults)
 
 
 def parse_document(

@@ -23,11 +23,7 @@ def probe(model: TrainedModel, instruction: str) -> np.ndarray:
 
 def spearman(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """The rank correlation of `values`, [n], with each of `columns`, [n, k]; 0 where either is constant."""
-    left = _centred_ranks(values)
-    right = np.stack([_centred_ranks(column) for column in columns.T])
+    from scipy.stats import rankdata  # slow to import
+
+    left, right = (rankdata(each, axis=0).T - (len(values) + 1) / 2 for each in (values, columns))
     return right @ left / np.maximum(np.linalg.norm(right, axis=1) * np.linalg.norm(left), 1e-12)
-
-
-def _centred_ranks(values: np.ndarray) -> np.ndarray:
-    _, inverse, ties = np.unique(values, return_inverse=True, return_counts=True)
-    return (ties.cumsum() - ties / 2)[inverse] - len(values) / 2

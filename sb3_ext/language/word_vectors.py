@@ -1,6 +1,7 @@
 """Word vectors in GloVe's text format: a word and its numbers on each line, the commonest words first."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,8 @@ def read_word_vectors(path: str | Path, needed: Collection[str]) -> dict[str, np
     vectors: dict[str, np.ndarray] = {}
     size = 0
     try:
-        with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
-            for number, line in enumerate(file, 1):
+        with Path(path).open("rb") as file:
+            for number, line in _utf8_lines(file):
                 word, *rest = line.split(maxsplit=1) or [""]
                 word = word.casefold()
                 is_wanted = word in needed or (len(vectors) < COMMON_WORDS and word.isalnum())
@@ -36,6 +37,13 @@ def read_word_vectors(path: str | Path, needed: Collection[str]) -> dict[str, np
     if vectors.keys().isdisjoint(needed):
         raise InputError(f"{path} has none of the words in the data")
     return vectors
+
+
+def _utf8_lines(lines: Iterable[bytes]) -> Iterator[tuple[int, str]]:
+    """Number the lines, and leave out those that are not UTF-8: word2vec cuts long words in mid-character."""
+    for number, line in enumerate(lines, 1):
+        with suppress(UnicodeDecodeError):
+            yield number, line.decode("utf-8-sig")
 
 
 def _is_number(field: str) -> bool:

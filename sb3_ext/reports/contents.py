@@ -14,6 +14,7 @@ from sb3_ext.reports.groups import by_task
 from sb3_ext.reports.markup import Heading, Items, Paragraph, Part, Picture
 from sb3_ext.reports.runs import RECENT_EPISODES
 from sb3_ext.reports.studies import Study
+from sb3_ext.runs.plot_style import drawing
 
 _METHOD = (
     "A group is the runs of one config. Its name has the settings in which it differs from its algorithm's others.",
@@ -38,7 +39,7 @@ class Contents:
         self.scores = tables.scores_table(self._tasks, self._rankings)
 
     def parts(self) -> list[Part]:
-        with figures.drawing():
+        with drawing(figures.STYLE):
             return list(self._parts())
 
     def _parts(self) -> Iterator[Part]:

@@ -2,15 +2,12 @@
 
 import io
 import math
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from itertools import cycle, permutations
 from statistics import median_low
 from string import ascii_uppercase
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -22,7 +19,7 @@ from sb3_ext.reports.comparisons import Contender
 from sb3_ext.reports.curves import Band, Kind
 from sb3_ext.reports.groups import LONGEST_LABEL, Group
 from sb3_ext.reports.studies import Study
-from sb3_ext.runs.plot_style import BLUE, ORANGE, RED, STYLE, short_number, shortened
+from sb3_ext.runs.plot_style import BLUE, ORANGE, RED, shortened, tick_label
 
 PALETTE = (BLUE, ORANGE, "#2e9e5b", RED, "#8a5fbf", "#17a2b8", "#8c564b", "#d95fb0", "#9a9a1f", "#222222")
 LEARNING = (Kind.TRAINING, Kind.TRAINING_BY_TIME, Kind.EVALUATION)
@@ -41,7 +38,7 @@ _GREY = "0.75"
 _LETTERS = ascii_uppercase[: len(PALETTE)]  # stand for the groups that are compared in pairs
 _MOST_UNEQUAL = 8  # the longest group over the median one, on a linear scale
 _WIDTH, _ROW, _LINE, _CHARACTER = 12.0, 3.1, 0.24, 0.075  # inches
-_STYLE = STYLE | {
+STYLE = {
     "font.size": 9.5,
     "axes.titlesize": 10.5,
     "axes.titlelocation": "left",
@@ -53,14 +50,6 @@ _STYLE = STYLE | {
 }
 
 Colours = Mapping[str, str]  # by label. A group that has none is grey.
-
-
-@contextmanager
-def drawing() -> Iterator[None]:
-    """Figures are made and rendered within this."""
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        yield
 
 
 def rendered(figure: Figure, format: str) -> bytes:
@@ -131,7 +120,7 @@ def _choose_scales(axes: Axes, kind: Kind, lengths: Sequence[float]) -> None:
 
 
 def _tick_at_powers_of_ten(axis: Axis) -> None:
-    axis.set(major_locator=LogLocator(numticks=7), minor_locator=NullLocator(), major_formatter=_tick_text)
+    axis.set(major_locator=LogLocator(numticks=7), minor_locator=NullLocator(), major_formatter=tick_label)
 
 
 def _draw_group(axes: Axes, group: Group, task: str, kind: Kind, colour: str) -> None:
@@ -260,12 +249,8 @@ def _axes(figure: Figure, left: float, top: float, width: float, height: float) 
     axes = figure.add_axes((left / _WIDTH, 1 - (top + height) / whole, width / _WIDTH, height / whole))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        axis.set_major_formatter(_tick_text)
+        axis.set_major_formatter(tick_label)
     # With a place of their own, the labels need not be fitted around the ticks.
     axes.xaxis.set_label_coords(0.5, -0.3 / height)
     axes.yaxis.set_label_coords(0, 0.5)
     return axes
-
-
-def _tick_text(value: float, _position: float) -> str:
-    return short_number(value)

@@ -33,16 +33,16 @@ def read_metrics(path: Path, keys: Collection[str], notes: list[str]) -> dict[st
 def read_monitor(path: Path, notes: list[str]) -> np.ndarray:
     """[episodes, 3]: the return, the length and the time of each."""
     flat, n_broken = array("d"), 0
-    with _noting_errors(path, notes), path.open(encoding="utf-8", errors="replace") as file:
+    with _noting_errors(path, notes), path.open("rb") as file:
         for line in file:
-            if line.startswith(("#", "r,l,t")) or line.isspace():
+            if line.startswith((b"#", b"r,l,t")) or line.isspace():
                 continue
             try:
-                episode_return, length, seconds = map(float, line.split(",", 3)[:3])
+                episode_return, length, seconds = map(float, line.split(b",", 3)[:3])
             except ValueError:
                 n_broken += 1
                 continue
-            if line.endswith("\n"):
+            if line.endswith(b"\n"):
                 flat.extend((episode_return, length, seconds))
             else:  # its last number may be cut short
                 n_broken += 1

@@ -1,6 +1,7 @@
 """A study, from the files in its folder. Its storage is not opened."""
 
 import csv
+import io
 import json
 import re
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from pathlib import Path
 from sb3_ext.errors import InputError
 from sb3_ext.reports.runs import ReportedRun
 from sb3_ext.runs.metric_rows import is_drawable
+from sb3_ext.storage.records import decode_text
 from sb3_ext.storage.run_folder import STUDY_RECORD
 
 NEWEST_FORMAT = 1
@@ -60,8 +62,8 @@ def _read_trials(path: Path, notes: list[str]) -> list[Trial]:
     if not path.is_file():
         return []
     try:
-        with path.open(encoding="utf-8", errors="replace", newline="") as file:
-            return [_trial(row) for row in csv.DictReader(file, restkey="", restval="")]
+        file = io.StringIO(decode_text(path.read_bytes(), path), newline="")
+        return [_trial(row) for row in csv.DictReader(file, restkey="", restval="")]
     except (OSError, csv.Error, KeyError, ValueError) as error:
         notes.append(f"{path} is damaged: {error}")
         return []

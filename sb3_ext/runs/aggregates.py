@@ -11,8 +11,9 @@ def interquartile_cut(n_scores: int) -> int:
 
 def interquartile_mean(scores: Sequence[float]) -> float:
     """The mean without the lowest and the highest quarter, each rounded down (Agarwal et al., 2021)."""
-    cut = interquartile_cut(len(scores))
-    return fmean(sorted(scores)[cut : len(scores) - cut])
+    from scipy.stats import trim_mean  # slow to import
+
+    return float(trim_mean(scores, 0.25))
 
 
 AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {"mean": fmean, "median": median, "iqm": interquartile_mean}

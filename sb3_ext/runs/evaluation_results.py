@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from sb3_ext.tables import text_table
+
 
 class TaskScale(NamedTuple):
     """The two returns that a task's normalised score puts at 0 and at 1."""
@@ -107,10 +109,9 @@ class Evaluation:
         rows = [
             {"task" if self.tasks else "env": key} | each._cells() for key, each in (self.tasks or {name: self}).items()
         ]
-        columns = [[title, *(row[title] for row in rows)] for title in rows[0] if any(row[title] for row in rows)]
-        padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-        lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
-        return "\n".join([*lines, f"normalised score: {self.score:.3f}"] if self.tasks else lines)
+        header = [title for title in rows[0] if any(row[title] for row in rows)]
+        table = text_table(header, ([row[title] for title in header] for row in rows))
+        return f"{table}\nnormalised score: {self.score:.3f}" if self.tasks else table
 
     def _cells(self) -> dict[str, str]:
         return {

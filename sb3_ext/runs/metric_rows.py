@@ -11,13 +11,14 @@ POLICY_LOSS_KEYS = ("train/actor_loss", "train/policy_gradient_loss", "train/pol
 LARGEST = 1e100  # so far from infinity that sums and axis limits are finite too
 
 
-def is_drawable(value: Any) -> TypeGuard[float]:
-    return type(value) in (float, int) and abs(value) < LARGEST
+def is_drawable(value: object) -> TypeGuard[float]:
+    """Say whether `value` is a number that a figure can show."""
+    return isinstance(value, float | int) and not isinstance(value, bool) and abs(value) < LARGEST
 
 
 def metric_rows(path: Path) -> Iterator[dict[str, Any] | None]:
-    """One at a time. A line that is not a whole row, as a kill or a full disk leaves, gives None."""
-    with path.open(encoding="utf-8", errors="replace") as file:
+    """Yield the rows one at a time. A line that is not a whole row, as a kill or a full disk leaves, gives None."""
+    with path.open("rb") as file:
         for line in file:
             try:
                 row = json.loads(line)
@@ -27,5 +28,5 @@ def metric_rows(path: Path) -> Iterator[dict[str, Any] | None]:
 
 
 def training_return_key(task: str | None) -> str:
-    """`task` is None in a run that has only one."""
+    """Give the key of a task's mean training return. `task` is None in a run that has only one."""
     return "rollout/ep_rew_mean" if task is None else f"task/{task}/ep_rew_mean"

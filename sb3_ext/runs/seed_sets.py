@@ -22,6 +22,7 @@ from sb3_ext.runs.ranks import resume_command
 from sb3_ext.runs.saved_runs import needs_trust
 from sb3_ext.runs.saving import reserve_folder
 from sb3_ext.storage.run_folder import RunFolder, env_folder_name
+from sb3_ext.tables import text_table
 from sb3_ext.tracking import Session, Tracking, as_group, say_how_to_sync
 
 
@@ -109,9 +110,8 @@ def _check_seeds(seeds: Sequence[int]) -> None:
 
 
 def seed_table(runs: Sequence[SeedRun]) -> str:
-    lines = [f"{'seed':>10}  {'score':>10}  run"]
-    for seed, folder, outcome in runs:
-        lines.append(f"{seed:>10}  {f'{outcome.final.score:.5g}' if outcome.final else outcome.status:>10}  {folder}")
+    rows = [(seed, f"{end.final.score:.5g}" if end.final else end.status, folder) for seed, folder, end in runs]
+    lines = [text_table(["seed", "score", "run"], rows, right=[0, 1])]
     if len(scores := [run.outcome.final.score for run in runs if run.outcome.final]) > 1:
         summary = ", ".join(f"{name} {aggregate(scores):.5g}" for name, aggregate in AGGREGATES.items())
         lines.append(f"{len(scores)} of {len(runs)} seeds: {summary}, standard deviation {stdev(scores):.3g}")

@@ -49,7 +49,7 @@ def read_model(file: str | Path | BinaryIO, trust: bool = False) -> SavedModel:
             _read_weights(saved, name, members[name])
     except InputError as error:
         raise pickles.error_in(saved.name, error) from error
-    saved.version = members.get("_stable_baselines3_version", b"").decode(errors="replace").strip() or None
+    saved.version = members.get("_stable_baselines3_version", b"").decode("latin-1").strip() or None
     return saved
 
 

@@ -3,21 +3,37 @@
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_bytes
+
 from sb3_ext.errors import InputError
-from sb3_ext.storage.text import decode_text
 
 Record = tuple[int, dict[str, Any]]
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+
+def decode_text(raw: bytes, name: str | Path) -> str:
+    """Decode the contents of the file `name`, which an editor or a spreadsheet may have saved."""
+    # Among the encodings that fit all the bytes, the start of the file decides. A longer sample is worse: the library
+    # counts symbols such as arrows against UTF-8. Seven characters of UTF-16 are the fewest that tell it from others.
+    match = from_bytes(
+        raw, steps=1, chunk_size=14, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise InputError(f"{name} is not a text file in UTF-8, UTF-16, UTF-32 or Windows-1252")
+    return str(match)
 
 
 def read_text(path: str | Path) -> str:
     """The file's text with plain line ends."""
     try:
-        text = decode_text(Path(path).read_bytes())
+        text = decode_text(Path(path).read_bytes(), path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     if "\0" in text:

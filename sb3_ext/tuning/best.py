@@ -12,6 +12,7 @@ from sb3_ext.config.plain_data import plain
 from sb3_ext.runs.fine_tuning import overrides_to_repeat
 from sb3_ext.storage.atomic import atomic_write
 from sb3_ext.storage.run_folder import as_argument
+from sb3_ext.tables import text_table
 from sb3_ext.tuning.entry_values import EntryValues
 from sb3_ext.tuning.finalists import Finalist
 from sb3_ext.tuning.runs import StudyRuns
@@ -44,7 +45,7 @@ def write_best(winner: Finalist, config: RunConfig, runs: StudyRuns, path: Path)
         notes.append("Your Python config's objects cannot be written here, so this file is only for reading.")
     with atomic_write(path) as file:
         comments = "".join(f"# {line}\n" for note in notes for line in note.splitlines())
-        file.write((comments + entry).encode(errors="replace"))
+        file.write((comments + entry).encode(errors="backslashreplace"))
 
 
 def _by_seed(seeds: Sequence[int], scores: Sequence[float | None]) -> str:
@@ -107,9 +108,9 @@ def finalist_table(finalists: Sequence[Finalist], trials: Sequence[FrozenTrial])
     for trial in trials:
         if trial.user_attrs.get("is_entry") and trial.value is not None:
             rows.setdefault(trial.number, Finalist(trial, {}, None))
-    lines = [f"{'trial':>5}  {'in study':>10}  {'fresh seeds':>11}"]
+    cells = []
     for number, each in rows.items():
         fresh = "none" if each.fresh_score is None else f"{each.fresh_score:.5g}"
-        note = "  the entry as it stands" if each.trial.user_attrs.get("is_entry") else ""
-        lines.append(f"{number:>5}  {each.trial.value:>10.5g}  {fresh:>11}{note}")
-    return "\n".join(lines)
+        note = "the entry as it stands" if each.trial.user_attrs.get("is_entry") else ""
+        cells.append([number, f"{each.trial.value:.5g}", fresh, note])
+    return text_table(["trial", "in study", "fresh seeds", ""], cells, right=range(3))

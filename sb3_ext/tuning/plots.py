@@ -8,7 +8,6 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import optuna
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -16,13 +15,12 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import FrozenTrial
 
-from sb3_ext.runs.plot_style import BLUE, ORANGE, RED, STYLE
+from sb3_ext.runs.plot_style import BLUE, ORANGE, RED, drawing
 from sb3_ext.storage.atomic import atomic_write
 from sb3_ext.tuning.finalists import Finalist
 from sb3_ext.tuning.ledger import counts, outcome_of
 from sb3_ext.tuning.space import Space
 
-_STYLE = STYLE | {"figure.constrained_layout.use": True}
 _PRUNED: Any = {"facecolors": "none", "edgecolors": "0.6", "s": 22, "label": "pruned, at its last score"}
 _COLUMNS = 4
 _LEAST_FOR_IMPORTANCES = 4
@@ -30,7 +28,7 @@ _LEAST_FOR_IMPORTANCES = 4
 
 def write_plots(trials: Sequence[FrozenTrial], space: Space, finalists: Sequence[Finalist], folder: Path) -> list[Path]:
     trials, paths = list(filter(counts, trials)), []
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # missing glyphs, tied scores
+    with drawing({"figure.constrained_layout.use": True}), warnings.catch_warnings(action="ignore"):  # tied scores
         figures = {
             "history": _history(trials, finalists),
             "importances": _importances(trials, space),

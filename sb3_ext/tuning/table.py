@@ -34,7 +34,7 @@ def write_csv(table: Table, path: Path) -> None:
     text = io.StringIO()
     csv.writer(text).writerows([map(_inert, row) for row in table])
     with atomic_write(path) as file:
-        file.write(text.getvalue().encode(errors="replace"))
+        file.write(text.getvalue().encode(errors="backslashreplace"))
 
 
 def _inert(cell: Any) -> Any:

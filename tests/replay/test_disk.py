@@ -18,10 +18,10 @@ import sb3_ext
 from sb3_ext import DQN, SAC, SARSA, InputError, MultiHeadDQN
 from sb3_ext.cli import main
 from sb3_ext.replay import disk
+from sb3_ext.replay.batch_figure import save_batch_figure
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.replay.disk import distribute, dump, preload
 from sb3_ext.replay.samplers import PrioritizedSampler
-from sb3_ext.replay.sheet import save_sheet
 from tests.toys import SMALL, VECTOR, Masked, assert_same_weights, noise_env, two_tasks
 
 ACTIONS = spaces.Discrete(3)
@@ -379,7 +379,9 @@ def test_the_sheet_has_the_frames_side_by_side_oldest_first(arrange, tmp_path):
     shades = np.array([40, 80, 120, 160, 200], np.uint8)
     frames = np.broadcast_to(shades[None, :, None, None], (1, 5, 84, 84))
     one = np.ones((1, 1))
-    save_sheet(ReplayBufferSamples(arrange(frames[:, :4]), one, arrange(frames[:, 1:]), one, one), tmp_path / "s.png")
+    save_batch_figure(
+        ReplayBufferSamples(arrange(frames[:, :4]), one, arrange(frames[:, 1:]), one, one), tmp_path / "s.png"
+    )
     line = np.asarray(Image.open(tmp_path / "s.png"))[-20]
     greys = line[(line[:, 0] == line[:, 2]), 0]
     assert greys.tolist() == np.repeat([*shades[:4], *shades[1:]], 84).tolist()

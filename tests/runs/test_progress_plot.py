@@ -1,4 +1,5 @@
 import errno
+import io
 import random
 import tracemalloc
 
@@ -12,9 +13,8 @@ from stable_baselines3.common.logger import Logger
 from sb3_ext.config import load_config
 from sb3_ext.runs import progress_plot
 from sb3_ext.runs.logs import MetricsWriter
-from sb3_ext.runs.progress_plot import BinnedSeries, ProgressPlot
+from sb3_ext.runs.progress_plot import BinnedSeries, Panel, ProgressPlot, draw_progress
 from sb3_ext.runs.run import Run
-from sb3_ext.runs.sketch import Panel, sketch
 from sb3_ext.storage.run_folder import RunFolder
 
 
@@ -23,12 +23,17 @@ def drawings(monkeypatch):
     """The panels of each drawing, which is still made."""
     drawn = []
 
-    def noted(title, panels, last_step):
+    def noted(file, title, panels, last_step):
         drawn.append({panel.title: panel for panel in panels})
-        return sketch(title, panels, last_step)
+        draw_progress(file, title, panels, last_step)
 
-    monkeypatch.setattr(progress_plot, "sketch", noted)
+    monkeypatch.setattr(progress_plot, "draw_progress", noted)
     return drawn
+
+
+def picture_of(panel, last_step):
+    draw_progress(file := io.BytesIO(), "", [panel], last_step)
+    return Image.open(file).convert("RGB")
 
 
 def logger_in(path, tasks=(), budget=300):
@@ -67,6 +72,7 @@ def test_a_resumed_run_draws_at_once_and_ends_with_the_picture_of_an_unbroken_on
 
 def test_it_is_drawn_every_ten_seconds_and_at_the_end(tmp_path, drawings, monkeypatch):
     monkeypatch.setattr(progress_plot, "monotonic", lambda: second)
+    monkeypatch.setattr(progress_plot, "thread_time", lambda: 0)
     second = 0
     logger = logger_in(tmp_path, ["a", "b"])
     for second in range(1, 26):
@@ -75,6 +81,22 @@ def test_it_is_drawn_every_ten_seconds_and_at_the_end(tmp_path, drawings, monkey
     logger.close()
     assert [drawing["b return"].line[-1] for drawing in drawings] == [(10, 10), (20, 20), (25, 25)]
     assert not drawings[-1]["a return"].line and not drawings[-1]["loss"].line
+
+
+@pytest.mark.parametrize(("seconds", "n_drawings"), [(1, 1), (60, 1), (81, 2), (1000, 48)])
+def test_the_import_and_the_drawings_take_under_a_hundredth_of_a_run(tmp_path, monkeypatch, seconds, n_drawings):
+    """However short the run, it ends with a picture."""
+    costs, second = [], 0
+    monkeypatch.setattr(progress_plot, "monotonic", lambda: second)
+    monkeypatch.setattr(progress_plot, "thread_time", lambda: sum(costs))
+    monkeypatch.setattr(progress_plot, "import_module", lambda name: costs.append(0.4))
+    monkeypatch.setattr(progress_plot, "draw_progress", lambda *arguments: costs.append(0.099))
+    logger = logger_in(tmp_path)
+    for second in range(1, seconds + 1):
+        log(logger, second, {"train/loss": 1})
+    logger.close()
+    assert len(costs) == 1 + n_drawings and (tmp_path / "progress.png").exists()
+    assert seconds == 1 or sum(costs) < seconds / 100
 
 
 def test_drawing_leaves_the_global_generators_alone(tmp_path):
@@ -121,7 +143,7 @@ def test_a_series_keeps_means_in_bounded_memory():
 def test_a_point_is_drawn_where_its_axes_say():
     def dot(values, logarithmic):
         line = [(0, values[0]), (100, values[2])]
-        pixels = np.asarray(sketch("", [Panel("", line, [(50, values[1])], logarithmic)], 100), int)[74:]
+        pixels = np.asarray(picture_of(Panel("", line, [(50, values[1])], logarithmic), 100), int)[82:]
         is_line, is_dot = (abs(pixels - colour).sum(axis=2) < 30 for colour in ((42, 111, 176), (224, 130, 20)))
         return np.argwhere(is_dot).mean(axis=0), (
             np.argwhere(is_line).min(axis=0) + np.argwhere(is_line).max(axis=0)
@@ -134,5 +156,5 @@ def test_a_point_is_drawn_where_its_axes_say():
 
 @pytest.mark.parametrize("values", [[0, 0], [500, 500], [-1e99, 1e99], [1e-320, 1], [1e-320, 2e-320], [-3, -3]])
 def test_any_finite_values_can_be_drawn(values):
-    picture = sketch("", [Panel("", list(enumerate(values)), logarithmic=True)], 1)
+    picture = picture_of(Panel("", list(enumerate(values)), logarithmic=True), 1)
     assert (42, 111, 176) in {colour for _, colour in picture.getcolors(2**16)}
