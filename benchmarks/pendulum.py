@@ -11,8 +11,8 @@ import torch
 from results import Results
 
 from sb3_ext.config import load_config
-from sb3_ext.config.constructor import constructor_arguments
 from sb3_ext.config.environments import build_env
+from sb3_ext.config.hyperparameters import constructor_arguments
 from sb3_ext.runs.evaluation import evaluate
 
 GOAL = -200

@@ -18,9 +18,9 @@ from tempfile import TemporaryDirectory
 import optuna
 
 from sb3_ext.config import load_config
-from sb3_ext.config.constructor import constructor_arguments
 from sb3_ext.config.documents import dump_yaml
 from sb3_ext.config.environments import build_env
+from sb3_ext.config.hyperparameters import constructor_arguments
 from sb3_ext.tuning import tune
 
 ENV = "Acrobot-v1"

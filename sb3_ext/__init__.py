@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from sb3_ext.rules.exploration import Exploration as Exploration
     from sb3_ext.rules.losses import Loss as Loss
     from sb3_ext.rules.schedules import Schedule as Schedule
-    from sb3_ext.rules.target_rules import TargetRule as TargetRule
+    from sb3_ext.rules.target_updates import TargetRule as TargetRule
     from sb3_ext.runs.run import Run as Run
     from sb3_ext.runs.seed_sets import train_seeds as train_seeds
     from sb3_ext.runs.zoo import register_with_zoo as register_with_zoo
@@ -109,7 +109,7 @@ _EXPORTS = {
     "Loss": "sb3_ext.rules.losses",
     "Sampler": "sb3_ext.replay.samplers",
     "Schedule": "sb3_ext.rules.schedules",
-    "TargetRule": "sb3_ext.rules.target_rules",
+    "TargetRule": "sb3_ext.rules.target_updates",
     "ValueDistribution": "sb3_ext.rules.distributions",
     "load": "sb3_ext.loading",
 }

@@ -19,8 +19,8 @@ from sb3_ext.algorithms.target_networks import TargetNetworks
 from sb3_ext.engine.measured_steps import MeasuredSteps
 from sb3_ext.policies.actor_critic import with_batch_norm_actor
 from sb3_ext.replay.batch import Batch
-from sb3_ext.rules.actor_critic_losses import critic_loss, td_errors
 from sb3_ext.rules.backups import mean_of
+from sb3_ext.rules.losses import critic_loss, td_errors
 from sb3_ext.rules.schedules import ScheduleSpec
 from sb3_ext.rules.target_updates import TargetUpdater, copy_network, weight_distance
 

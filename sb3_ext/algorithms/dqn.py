@@ -27,8 +27,7 @@ from sb3_ext.parallel.hogwild import HogwildEngine
 from sb3_ext.parallel.modes import HogwildMode
 from sb3_ext.policies.dqn import OUR_POLICY, CnnPolicy, DQNPolicy, MultiInputPolicy
 from sb3_ext.rules.schedules import ScheduleSpec
-from sb3_ext.rules.target_rules import TARGET_RULES
-from sb3_ext.rules.target_updates import weight_distance
+from sb3_ext.rules.target_updates import TARGET_RULES, weight_distance
 from sb3_ext.rules.validation import Choice
 from sb3_ext.storage.snapshots import State
 from sb3_ext.storage.state import load_state

@@ -149,6 +149,16 @@ class Options:
             ranges |= {f"{name}.{setting}": each for setting, each in (declared.search_settings or {}).items()}
         return ranges
 
+    @classmethod
+    def table(cls, beyond: "type[Options] | None" = None) -> str:
+        """Our options as the docs' Markdown table, less those that the schema `beyond` has too."""
+        rows = [("Option", "Default", "Meaning", "Paper"), ("---",) * 4]
+        for name, each in cls.declared.items():
+            if not each.is_sb3s and not (beyond and name in beyond.declared):
+                rows.append((f"`{name}`", each.unset or f"`{each.default}`", each.description, each.paper))
+        width = 4 if any(paper for *_, paper in rows[2:]) else 3
+        return "".join(f"| {' | '.join(row[:width])} |\n" for row in rows)
+
 
 def _optional_schedule(key: str, spec: ScheduleSpec | None) -> Schedule | None:
     return None if spec is None else parse_schedule(key, spec)
@@ -175,7 +185,7 @@ class OffPolicyOptions(Options):
     replay_buffer_class: SkipValidation[type[buffers.ReplayBuffer] | None] = sb3_argument()
 
     n_steps: Annotated[Count, BeforeValidator(lambda n: 1 if n == 0 else n)] = option(  # SB3 reads 0 as 1
-        1, "n-step returns, cut at an episode's end. No off-policy correction.", paper="Sutton, 1988", search=[1, 3, 5]
+        1, "n-step returns, cut at an episode's end. No off-policy correction.", paper="Sutton, 1988"
     )
     replay: tuple[Sampler, bool | None] = option(
         "uniform",

@@ -17,7 +17,7 @@ from sb3_ext.algorithms.extension import notes_given_arguments
 from sb3_ext.algorithms.options import SACOptions
 from sb3_ext.policies.actor_critic import unchecked_distributions
 from sb3_ext.replay.batch import Batch
-from sb3_ext.rules.actor_critic_losses import ent_coef_loss, soft_value
+from sb3_ext.rules.losses import ent_coef_loss, soft_value
 from sb3_ext.rules.schedules import ScheduleSpec
 from sb3_ext.rules.target_updates import polyak_step
 from sb3_ext.rules.validation import Choice

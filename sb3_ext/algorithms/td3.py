@@ -14,8 +14,8 @@ from sb3_ext.algorithms.actor_critic import ActorCritic
 from sb3_ext.algorithms.extension import notes_given_arguments
 from sb3_ext.algorithms.options import ActorCriticOptions, TD3Options
 from sb3_ext.replay.batch import Batch
-from sb3_ext.rules.actor_critic_losses import pessimistic_value, smoothed_actions
 from sb3_ext.rules.backups import mean_of
+from sb3_ext.rules.losses import pessimistic_value, smoothed_actions
 from sb3_ext.rules.schedules import ScheduleSpec
 from sb3_ext.rules.target_updates import polyak_step
 from sb3_ext.rules.validation import Choice

@@ -99,7 +99,7 @@ def _agents_missing_modules(args: argparse.Namespace) -> list[str]:
 
 def train_and_report(run: "Run", **train_arguments: Any) -> int:
     """Train, say how it ended, and return the exit status."""
-    from sb3_ext.config.language import InstructionConfig
+    from sb3_ext.config.recipe import InstructionConfig
     from sb3_ext.processes.ranks import is_first_rank, n_ranks
 
     if not is_first_rank():

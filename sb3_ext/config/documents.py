@@ -1,21 +1,22 @@
-"""YAML files as plain data, with the line of every key. Tags are read as data; nothing is constructed."""
+"""YAML files as plain data, with the line of every key. Tags are read as data, and nothing is constructed."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from sb3_ext.config.expressions import DECIMAL_NUMBER, decimal_number
-from sb3_ext.config.limits import MAX_BYTES, MAX_DEPTH, check_limits
 from sb3_ext.errors import InputError
-from sb3_ext.rules.validation import EXPONENT_NUMBER, exponent_number
+from sb3_ext.storage.numbers import DECIMAL_NUMBER, EXPONENT_NUMBER, decimal_number, exponent_number
 from sb3_ext.storage.records import decode_text
 
 KeyPath = tuple[str, ...]
 PYTHON_OBJECT = "<python object>"
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 32
 
 _TAG = "tag:yaml.org,2002:"
 _ORDERED_DICT = f"{_TAG}python/object/apply:collections.OrderedDict"
@@ -31,7 +32,9 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    """Writes every value in full, with no anchors."""
+
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
 
@@ -50,6 +53,12 @@ class Fault(NamedTuple):
 
 @dataclass
 class Document:
+    """A file's data, with where each key stands and what is wrong in it.
+
+    :param stored: it is a run's own file, where what a Python config left behind reads as `PYTHON_OBJECT`
+    :param typed: a person wrote it, so `080` is a number; a YAML 1.1 dumper writes the text "080" that way
+    """
+
     name: str
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
@@ -62,11 +71,15 @@ class Document:
         return [fault for fault in self.faults if fault.path[:1] == (key,)]
 
     def where(self, *path: str) -> str:
+        """The file and line of the key at `path`, as a message begins."""
         return f"{self.name}:{self.lines[path]}" if path in self.lines else self.name
 
 
+# Reading
+
+
 def read_document(path: Path, stored: bool = False, *, keep_faults: bool = False) -> Document:
-    """In a `stored` run's files, what a Python config left behind reads as `PYTHON_OBJECT` and is not refused."""
+    """Read a YAML file of at most 1 MB. The other arguments are those of `parse_document`."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -81,7 +94,7 @@ def read_document(path: Path, stored: bool = False, *, keep_faults: bool = False
 def parse_document(
     text: str, name: str, stored: bool = False, *, typed: bool = False, keep_faults: bool = False
 ) -> Document:
-    """Where a person `typed` it, `080` is a number; a YAML 1.1 dumper writes the text "080" that way.
+    """Parse YAML text, which errors call `name`. `Document` says what `stored` and `typed` mean.
 
     With `keep_faults`, a fault in one key or value is listed in the document and not raised.
     """
@@ -89,7 +102,7 @@ def parse_document(
     text = re.sub(r"^(```\w*|[ \t]+)$", "", text, flags=re.MULTILINE)  # Markdown's fence, or a tab on an empty line
     document = Document(name, stored=stored, typed=typed)
     try:
-        check_limits(yaml.parse(text, _Loader), name)
+        _check_limits(yaml.parse(text, _Loader), name)
         root = yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
         raise InputError(_syntax_message(error, text, name)) from error
@@ -107,13 +120,69 @@ def _syntax_message(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
     line = min(mark.line if mark else 0, len(lines) - 1)
     if re.match(r" *\t", lines[line]):
         return f"{name}:{line + 1}: a tab in the indentation. YAML indents with spaces only."
-    if "nesting depth" in str(error.problem):  # libyaml looks ahead, and can meet its own limit before we meet ours
+    before = "".join(lines[:line]) + lines[line][: mark.column if mark else 0]
+    open_brackets = sum(map(before.count, "[{")) - sum(map(before.count, "]}"))
+    if open_brackets > MAX_DEPTH:  # libyaml looks ahead, and can meet its own limit before we meet ours
         return f"{name}:{line + 1}: a config may be nested at most {MAX_DEPTH} deep"
     context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
     return f"{name}:{line + 1}: not valid YAML: {error.problem}{context}. Check indentation, colons and brackets."
 
 
-def _build(node: yaml.Node, path: KeyPath, document: Document) -> Any:
+# Limits on size and depth
+
+
+@dataclass
+class _Extent:
+    """What a node amounts to once its aliases are expanded."""
+
+    size: int = 1
+    depth: int = 0
+    anchor: str | None = None
+
+
+def _check_limits(events: Iterable[yaml.Event], name: str) -> None:
+    """Refuse a document that is too deep or too large, from the parser's events, before anything is built."""
+    anchors: dict[str | None, _Extent] = {}
+    unfinished = [_Extent()]
+    total = 0
+    for event in events:
+        where = f"{name}:{event.start_mark.line + 1 if event.start_mark else 1}"
+        if isinstance(event, yaml.CollectionStartEvent):
+            anchors.pop(event.anchor, None)
+            unfinished.append(_Extent(depth=1, anchor=event.anchor))
+            total, depth = total + 1, len(unfinished) - 1
+        elif (node := _finished_node(event, unfinished, anchors, where)) is not None:
+            anchors[node.anchor] = node
+            parent = unfinished[-1]
+            parent.size, parent.depth = parent.size + node.size, max(parent.depth, node.depth + 1)
+            total += 0 if isinstance(event, yaml.CollectionEndEvent) else node.size
+            depth = len(unfinished) - 1 + node.depth
+        else:
+            continue
+        if depth > MAX_DEPTH:
+            raise InputError(f"{where}: a config may be nested at most {MAX_DEPTH} deep")
+        if total > MAX_BYTES:
+            raise InputError(f"{where}: the aliases expand past 1 MB, the limit for a config")
+
+
+def _finished_node(
+    event: yaml.Event, unfinished: list[_Extent], anchors: dict[str | None, _Extent], where: str
+) -> _Extent | None:
+    if isinstance(event, yaml.ScalarEvent):
+        return _Extent(size=len(event.value) + 1, anchor=event.anchor)
+    if isinstance(event, yaml.CollectionEndEvent):
+        return unfinished.pop()
+    if isinstance(event, yaml.AliasEvent):
+        if event.anchor not in anchors:
+            raise InputError(f"{where}: *{event.anchor} must come after the whole block marked &{event.anchor}")
+        return anchors[event.anchor]
+    return None
+
+
+# From nodes to plain data
+
+
+def _build(node: yaml.Node, path: KeyPath, document: Document) -> object:
     if isinstance(node, yaml.ScalarNode):
         return _scalar(node, path, document)
     if node.tag in (f"{_TAG}map", _ORDERED_DICT):
@@ -131,7 +200,7 @@ def _unsupported(node: yaml.Node, path: KeyPath, document: Document) -> str:
     return PYTHON_OBJECT
 
 
-def _scalar(node: yaml.ScalarNode, path: KeyPath, document: Document) -> Any:
+def _scalar(node: yaml.ScalarNode, path: KeyPath, document: Document) -> object:
     if node.tag.startswith(f"{_TAG}python/name:"):
         return node.tag.rpartition(":")[2]
     if node.tag in (f"{_TAG}timestamp", f"{_TAG}value"):
@@ -154,16 +223,16 @@ def _scalar(node: yaml.ScalarNode, path: KeyPath, document: Document) -> Any:
         return None
 
 
-def _key(node: yaml.ScalarNode, path: KeyPath, document: Document) -> Any:
+def _key(node: yaml.ScalarNode, path: KeyPath, document: Document) -> object:
     """A key such as `on` or `no` is a name, though YAML 1.1 makes it true or false."""
     if node.tag == f"{_TAG}bool" and node.value.lower() not in ("true", "false"):
         return node.value
     return _scalar(node, path, document)
 
 
-def _mapping(node: yaml.Node, path: KeyPath, document: Document) -> dict[Any, Any]:
-    merged: dict[Any, Any] = {}
-    own: dict[Any, tuple[int, yaml.Node]] = {}
+def _mapping(node: yaml.Node, path: KeyPath, document: Document) -> dict[object, object]:
+    merged: dict[object, object] = {}
+    own: dict[object, tuple[int, yaml.Node]] = {}
     for key_node, value_node in _pairs(node, path, document):
         if key_node.tag == f"{_TAG}merge":
             sources = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
@@ -201,12 +270,20 @@ def _refuse(node: yaml.Node, path: KeyPath, document: Document, reason: str) -> 
     document.faults.append(Fault(path, f"{document.name}:{node.start_mark.line + 1}: {reason}"))
 
 
-def dump_yaml(data: Any) -> str:
+# Writing
+
+
+def dump_yaml(data: object) -> str:
     """YAML that `read_document` reads back as `data`. A Python config's live objects leave a marker."""
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, default_flow_style=False)
 
 
-def _represent_other(dumper: _Dumper, value: Any) -> yaml.Node:
+def plain(value: object) -> Any:
+    """`value` as JSON holds it: tuples become lists, classes their import paths, and other live objects a marker."""
+    return json.loads(json.dumps(parse_document(dump_yaml([value]), "value").data))[0]
+
+
+def _represent_other(dumper: _Dumper, value: object) -> yaml.Node:
     if isinstance(value, dict):
         return dumper.represent_dict(dict(value))
     if isinstance(value, Path):

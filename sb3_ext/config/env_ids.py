@@ -38,6 +38,7 @@ def bare_id(env_id: str) -> str:
 
 
 def find_env(env_id: str) -> EnvSpec:
+    """The registration of `env_id`, which may begin with `module:`, or an error that says what to install."""
     module, _, name = env_id.rpartition(":")
     if module:
         import_object(module)

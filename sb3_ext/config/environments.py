@@ -4,23 +4,22 @@ Inside out: the env, Monitor, `env_wrapper`, the VecEnv, `vec_env_wrapper`, `lan
 and channels first. Monitor is innermost, so logs and evaluations show the true return.
 """
 
+import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, SupportsFloat, TypeVar
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize, unwrap_vec_normalize
 
-from sb3_ext.config.atari import ale_preprocessing
-from sb3_ext.config.checks import blamed_on
 from sb3_ext.config.env_ids import bare_id, find_env, is_atari, is_robotics
-from sb3_ext.config.language import InstructionConfig
-from sb3_ext.config.names import import_class, resolve_names
-from sb3_ext.config.recipe import Call, EnvRecipe
+from sb3_ext.config.recipe import Call, EnvRecipe, InstructionConfig
+from sb3_ext.config.registry import import_class, resolve_names
 from sb3_ext.envs.ale_vec_env import AleVecEnv
 from sb3_ext.envs.checks import FiniteCheck, broken_contract
 from sb3_ext.envs.masks import RecordFinalMask
@@ -30,14 +29,17 @@ from sb3_ext.envs.subprocess_env import ShieldedSubprocVecEnv
 from sb3_ext.envs.task_normalize import TaskNormalize
 from sb3_ext.envs.tasks import make_multitask_env
 from sb3_ext.envs.vector import EnvPoolVecEnv, in_sync_vector_env, make_pool
-from sb3_ext.errors import OptionError
+from sb3_ext.errors import InputError, OptionError
+from sb3_ext.rules.validation import blamed_on
 
 logger = logging.getLogger("sb3_ext")
 
 EVALUATION_STEP_LIMIT = 10_000
 _MISUSE = (TypeError, ValueError, AssertionError, gymnasium.error.Error)  # how a constructor refuses its arguments
+_SKIPPING_WRAPPERS = ("AtariWrapper", "MaxAndSkipEnv", "AtariPreprocessing")
 
 EnvFactory = Callable[[], gymnasium.Env]
+Wrapped = TypeVar("Wrapped", gymnasium.Env, VecEnv)
 _VEC_CLASSES: dict[str, Callable[[list[EnvFactory]], VecEnv]] = {"dummy": DummyVecEnv, "subproc": ShieldedSubprocVecEnv}
 
 
@@ -48,7 +50,7 @@ def build_env(
     seed: int | None = None,
     training: bool = False,
     vec_env: str = "dummy",
-    env_kwargs: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
     normalizer: VecNormalize | None = None,
     total_timesteps: int | None = None,
     resumable: bool = False,
@@ -82,6 +84,28 @@ def build_env(
     return venv
 
 
+@blamed_on("normalize", *_MISUSE)
+def normalized(venv: VecEnv, recipe: EnvRecipe, saved: VecNormalize | None, training: bool) -> VecEnv:
+    """`venv` under the recipe's `VecNormalize`, with the statistics of a `saved` one if there is one."""
+    settings, normalizer = recipe.normalize, unwrap_vec_normalize(venv)
+    if normalizer is not None:  # it is one of the entry's `vec_env_wrapper`s
+        if settings is not None:
+            raise ValueError("vec_env_wrapper already has a VecNormalize. Keep one of the two.")
+        if saved is not None:
+            vars(normalizer).update({name: vars(saved)[name] for name in vars(saved).keys() & {"obs_rms", "ret_rms"}})
+    elif saved is not None:
+        saved.set_venv(venv)
+        saved.training = settings.training if settings else True
+        venv = normalizer = saved
+    elif settings is not None:
+        arguments = settings.model_dump(exclude_unset=True, exclude_none=True)
+        arguments.setdefault("gamma", recipe.gamma)
+        venv = normalizer = (TaskNormalize if recipe.tasks else VecNormalize)(venv, **arguments)
+    if normalizer is not None and not training:
+        normalizer.training = normalizer.norm_reward = False
+    return venv
+
+
 def env_misuse(recipe: EnvRecipe, may_step: bool = True) -> str | None:
     """How an env breaks Gymnasium's API, if one does. It makes each env once more, so a sound run never asks."""
     if recipe.env_backend == "envpool":
@@ -99,9 +123,9 @@ def instantiable(calls: Sequence[Call]) -> list[Call]:
 
 
 class _Factories:
-    """Names are resolved here, once and in this process; the factories hold classes and can go to a worker."""
+    """Makes a recipe's envs. Names are resolved here, once, so that a worker is sent only classes."""
 
-    def __init__(self, recipe: EnvRecipe, env_kwargs: Mapping[str, Any], training: bool) -> None:
+    def __init__(self, recipe: EnvRecipe, env_kwargs: Mapping[str, object], training: bool) -> None:
         self.recipe, self.env_kwargs, self.training = recipe, env_kwargs, training
         self.wrappers = instantiable(recipe.env_wrapper)
         self.vec_wrappers = instantiable(recipe.vec_env_wrapper)
@@ -138,7 +162,7 @@ class _Factories:
         with blamed_on("env_backend"):
             return EnvPoolVecEnv(make_pool(bare_id(self.recipe.env_id), n_envs, kwargs))
 
-    def _bare(self, env_id: str, task_kwargs: dict[str, Any]) -> EnvFactory:
+    def _bare(self, env_id: str, task_kwargs: Mapping[str, object]) -> EnvFactory:
         kwargs = resolve_names({**self.recipe.env_kwargs, **task_kwargs, **self.env_kwargs}, "env_kwargs")
         return partial(_make, find_env(env_id), kwargs, self.training)
 
@@ -151,20 +175,28 @@ def _make(spec: EnvSpec, kwargs: dict[str, Any], training: bool) -> gymnasium.En
     except (*_MISUSE, KeyError) as error:
         if not kwargs and not isinstance(error, TypeError):
             raise
-        reason = str(error).partition(" was raised from the environment creator")[0]
-        if not (kwargs or "required" in reason):
+        reason = error.__cause__ if isinstance(error.__cause__, TypeError) else error  # Gymnasium raises it anew
+        if not (kwargs or _needs_arguments(spec)):
             raise OptionError("", f"{spec.id} cannot be made: {reason}") from error
         raise OptionError("env_kwargs", f"{spec.id} refuses them: {reason}") from error
     has_limit = spec.max_episode_steps or "max_episode_steps" in kwargs or is_atari(spec)
     return env if training or has_limit else _EvaluationLimit(env, EVALUATION_STEP_LIMIT)
 
 
+def _needs_arguments(spec: EnvSpec) -> bool:
+    """Whether the env's constructor has a required parameter that its registration does not fill."""
+    creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+    parameters = inspect.signature(creator).parameters.values() if creator else ()
+    named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    return any(p.default is p.empty and p.name not in spec.kwargs for p in named)
+
+
 class _EvaluationLimit(gymnasium.wrappers.TimeLimit):
-    """A greedy policy may never finish an episode of an env that has no time limit."""
+    """Cuts the episodes of an env with no time limit, which a greedy policy may never finish."""
 
     warned = False
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict[str, object]]:
         result = super().step(action)
         if self._elapsed_steps == EVALUATION_STEP_LIMIT and not self.warned:
             self.warned = True
@@ -185,7 +217,7 @@ def _wrap_gym_env(wrappers: list[Call], drops_text: bool, env: gymnasium.Env, ta
     return without_text(env) if drops_text else env
 
 
-def _wrap(env: Any, key: str, wrappers: list[Call]) -> Any:
+def _wrap(env: Wrapped, key: str, wrappers: list[Call]) -> Wrapped:
     for index, (wrapper, kwargs) in enumerate(wrappers):
         with blamed_on(f"{key}.{index}" if len(wrappers) > 1 else key, *_MISUSE):
             env = wrapper(env, **kwargs)
@@ -193,25 +225,60 @@ def _wrap(env: Any, key: str, wrappers: list[Call]) -> Any:
 
 
 def _resumable(vec_class: Callable[[list[EnvFactory]], VecEnv], factories: list[EnvFactory]) -> VecEnv:
-    return vec_class([lambda make=make: make_resumable(make()) for make in factories])  # type: ignore[misc]
+    return vec_class([partial(_make_resumable, make) for make in factories])
 
 
-@blamed_on("normalize", *_MISUSE)
-def normalized(venv: VecEnv, recipe: EnvRecipe, saved: VecNormalize | None, training: bool) -> VecEnv:
-    settings, normalizer = recipe.normalize, unwrap_vec_normalize(venv)
-    if normalizer is not None:  # it is one of the entry's `vec_env_wrapper`s
-        if settings is not None:
-            raise ValueError("vec_env_wrapper already has a VecNormalize. Keep one of the two.")
-        if saved is not None:
-            vars(normalizer).update({name: vars(saved)[name] for name in vars(saved).keys() & {"obs_rms", "ret_rms"}})
-    elif saved is not None:
-        saved.set_venv(venv)
-        saved.training = settings.training if settings else True
-        venv = normalizer = saved
-    elif settings is not None:
-        arguments = settings.model_dump(exclude_unset=True, exclude_none=True)
-        arguments.setdefault("gamma", recipe.gamma)
-        venv = normalizer = (TaskNormalize if recipe.tasks else VecNormalize)(venv, **arguments)
-    if normalizer is not None and not training:
-        normalizer.training = normalizer.norm_reward = False
-    return venv
+def _make_resumable(make: EnvFactory) -> gymnasium.Env:
+    return make_resumable(make())
+
+
+# Atari games
+
+
+def frame_skip_fix(recipe: EnvRecipe) -> dict[str, Any]:
+    """What to add to the entry so that only its wrapper skips. It is saved with the run, for any tool to rebuild.
+
+    `ALE/*-v5` games skip 4 frames themselves. Under a wrapper that skips 4 more, a step would be 16.
+    """
+    if "frameskip" in recipe.env_kwargs or not (_wrapper_skips(recipe) and all(map(_game_skips, recipe.env_ids))):
+        return {}
+    return {"env_kwargs": recipe.env_kwargs | {"frameskip": 1}}
+
+
+def ale_preprocessing(recipe: EnvRecipe) -> dict[str, Any]:
+    """The arguments of the entry's AtariWrapper, if `AleVecEnv` can be the same env with them."""
+    instead = "or use --vec-env subproc"
+    if recipe.tasks:
+        raise OptionError("tasks", "--vec-env ale plays copies of one game. Use --vec-env subproc.")
+    if not is_atari(find_env(recipe.env_id)):
+        raise OptionError("", f"--vec-env ale is for Atari games, and {recipe.env_id} is not one")
+    wrappers = [import_class(target) if isinstance(target, str) else target for target, _ in recipe.env_wrapper]
+    if wrappers != [AtariWrapper]:
+        reason = f"--vec-env ale does the work of SB3's AtariWrapper and runs no other. List that one alone, {instead}."
+        raise OptionError("env_wrapper", reason)
+    arguments = dict(recipe.env_wrapper[0].kwargs)
+    if arguments.pop("action_repeat_probability", 0):
+        reason = (
+            f"--vec-env ale takes sticky actions as env_kwargs.repeat_action_probability. Move it there, {instead}."
+        )
+        raise OptionError("env_wrapper", reason)
+    if "frameskip" not in recipe.env_kwargs and _game_skips(recipe.env_id):
+        reason = f"--vec-env ale skips by the wrapper's frame_skip alone. Set env_kwargs.frameskip to 1, {instead}."
+        raise OptionError("env_wrapper", reason)
+    return arguments
+
+
+def _wrapper_skips(recipe: EnvRecipe) -> bool:
+    return any(
+        getattr(call.target, "__name__", str(call.target)).endswith(_SKIPPING_WRAPPERS)
+        and call.kwargs.get("frame_skip") != 1
+        for call in recipe.env_wrapper
+    )
+
+
+def _game_skips(env_id: str) -> bool:
+    try:
+        spec = find_env(env_id)
+    except InputError:  # reported by the check of the env
+        return False
+    return is_atari(spec) and spec.kwargs.get("frameskip") != 1

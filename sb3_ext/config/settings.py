@@ -14,7 +14,7 @@ PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinst
 
 
 class RunSettings(BaseModel):
-    """Names and defaults are the RL Zoo's, with its -1 for "off" or "the default"."""
+    """The flags of `train`. Names and defaults are the RL Zoo's, with its -1 for "off" or "the default"."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True)
 

@@ -59,7 +59,7 @@ class _Demand(NamedTuple):
 
 
 def check_sizes(config: "RunConfig", options: Mapping[str, object], env: VecEnv | None) -> None:
-    """Without an env, an observation is taken to be one number."""
+    """Refuse counts past `LIMITS` and sizes past memory. Without an env, an observation counts as one number."""
     sizes = _sizes(config, options)
     for key, limit in LIMITS.items():
         if sizes.get(key, 0) > limit:
@@ -74,7 +74,7 @@ def check_sizes(config: "RunConfig", options: Mapping[str, object], env: VecEnv 
 
 
 def out_of_memory(config: "RunConfig") -> TooLargeError:
-    """For an allocation that failed though no estimate foresaw it, such as an env's own."""
+    """The error for an allocation that failed though no estimate foresaw it, such as an env's own."""
     sizes = _sizes(config, {})
     key = _largest(sizes, _SIZES)
     hint = f" This is the largest size that is set, at {sizes[key]:,}." if key else ""
@@ -82,7 +82,7 @@ def out_of_memory(config: "RunConfig") -> TooLargeError:
 
 
 def memory_bytes() -> int:
-    """A container or a process may be allowed less than the machine has."""
+    """The memory that this process may use, which in a container can be less than the machine has."""
     limits = [psutil.virtual_memory().total]
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):

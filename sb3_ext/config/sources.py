@@ -5,7 +5,7 @@ import re
 import runpy
 from pathlib import Path
 from textwrap import shorten
-from typing import Any
+from typing import NoReturn
 
 import sb3_ext
 from sb3_ext.config.documents import Document, Fault, read_document
@@ -20,6 +20,7 @@ SINGLE_ENTRY = ""  # the name given to the entry of a run's own config.yml, whic
 
 
 def shipped_file(algorithm: type) -> Path:
+    """The file of hyperparameters that ships for `algorithm`, or for its nearest base."""
     name = algorithm_name(algorithm)
     if name is None:
         raise InputError(f"no hyperparameters ship for {algorithm.__name__}. Give a file with -conf.")
@@ -64,11 +65,11 @@ def _read(source: str | Path) -> Document:
     return Document(str(source), getattr(import_object(str(source)), "hyperparams", None) or _no_hyperparams(source))
 
 
-def _no_hyperparams(source: str | Path) -> Any:
+def _no_hyperparams(source: str | Path) -> NoReturn:
     raise InputError(f"{source}: a Python config must define a dict named 'hyperparams'")
 
 
-def _folded(name: Any) -> str:
+def _folded(name: str) -> str:
     return str(name).strip().casefold()
 
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ext.engine.optimizing import Stepper
 from sb3_ext.engine.peers import Peers, jointly_standardized
-from sb3_ext.rules.policy_gradient import approximate_kl, clipped_surrogate_loss, standardized, value_loss
+from sb3_ext.rules.losses import approximate_kl, clipped_surrogate_loss, standardized, value_loss
 
 MEASURES = ("policy_gradient_loss", "value_loss", "entropy_loss", "approx_kl", "clip_fraction", "loss")
 

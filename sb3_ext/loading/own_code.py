@@ -5,9 +5,8 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from sb3_ext.config.documents import PYTHON_OBJECT
+from sb3_ext.config.documents import PYTHON_OBJECT, plain
 from sb3_ext.config.env_ids import UnknownEnvError, bare_id, find_env, register_for_backend
-from sb3_ext.config.plain_data import plain
 from sb3_ext.config.sources import choose_entry, read_entries
 from sb3_ext.errors import InputError
 from sb3_ext.loading.stored_run import StoredRun

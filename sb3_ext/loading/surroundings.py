@@ -16,9 +16,8 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_ext.config import EnvRecipe
-from sb3_ext.config.atari import frame_skip_fix
 from sb3_ext.config.env_ids import UnknownEnvError, bare_id, find_env, is_atari
-from sb3_ext.config.environments import build_env, normalized
+from sb3_ext.config.environments import build_env, frame_skip_fix, normalized
 from sb3_ext.config.recipe import ENV_KEYS
 from sb3_ext.errors import InputError, notice
 from sb3_ext.loading.goals import VecJoinGoal, joins_goal

@@ -1,1 +1,1 @@
-"""Losses, value distributions, backups, target updates, exploration and schedules."""
+"""The mathematics of learning (losses, targets, exploration, schedules), and the checking of their settings."""

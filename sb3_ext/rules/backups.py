@@ -24,7 +24,7 @@ def greedy_actions(q_values: Tensor, legal: Tensor | None) -> Tensor:
 
 
 def at_actions(atoms: Tensor, actions: Tensor) -> Tensor:
-    """[B, H, D, A, N], [B, H or 1, D] -> [B, H, D, N]."""
+    """Pick each action's atoms. [B, H, D, A, N], [B, H or 1, D] -> [B, H, D, N]."""
     batch, heads, branches, _, n_atoms = atoms.shape
     return atoms.gather(3, actions[..., None, None].expand(batch, heads, branches, 1, n_atoms)).squeeze(3)
 
@@ -35,4 +35,5 @@ def under_policy(atoms: Tensor, probabilities: Tensor) -> Tensor:
 
 
 def mean_of(tensors: list[Tensor]) -> Tensor:
+    """The elementwise mean, as of several target networks' outputs."""
     return tensors[0] if len(tensors) == 1 else torch.stack(tensors).mean(dim=0)

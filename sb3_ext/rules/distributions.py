@@ -13,7 +13,7 @@ from sb3_ext.rules.validation import Count, Finite
 
 
 class ValueDistribution:
-    """The base class treats the outputs as equally likely returns. `outputs` and `atoms` are [..., n_outputs]."""
+    """Gives meaning to a Q-network's last axis, by default as equally likely returns. Tensors are [..., n_outputs]."""
 
     @property
     def n_outputs(self) -> int:
@@ -31,10 +31,13 @@ class ValueDistribution:
         return rewards + discounts * next_atoms
 
     def loss(self, outputs: Tensor, target_atoms: Tensor, penalty: Loss) -> Tensor:
+        """The loss of `outputs` against `target_atoms`, without the last axis."""
         raise NotImplementedError
 
 
 class Scalar(ValueDistribution):
+    """One expected return, as in DQN."""
+
     @property
     def n_outputs(self) -> int:
         return 1

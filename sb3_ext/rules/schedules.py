@@ -16,6 +16,8 @@ ScheduleSpec = float | str | Mapping[str, Any] | Callable[[float], float]
 
 
 class Clocks(NamedTuple):
+    """How far training has come, in each unit that a schedule can follow."""
+
     env_steps: int = 0
     gradient_steps: int = 0
     episodes: int = 0
@@ -23,6 +25,8 @@ class Clocks(NamedTuple):
 
 
 class Schedule:
+    """A value as a function of the clocks. Give a subclass's import path as a schedule's `type`."""
+
     def __call__(self, clocks: Clocks) -> float:
         raise NotImplementedError
 
@@ -33,6 +37,8 @@ class Schedule:
 
 @dataclass
 class Constant(Schedule):
+    """The same value throughout."""
+
     value: Finite
 
     def __call__(self, clocks: Clocks) -> float:
@@ -95,6 +101,8 @@ class Linear(Timed):
 
 @dataclass(kw_only=True)
 class Cosine(Linear):
+    """As `Linear`, along half a cosine."""
+
     def at(self, ticks: float, clocks: Clocks) -> float:
         return self.end + (self.start - self.end) * _half_cosine(self.share_done(ticks, clocks))
 
@@ -113,6 +121,8 @@ class Exponential(Timed):
 
 @dataclass(kw_only=True)
 class StepDecay(Exponential):
+    """Shrinks at once, by the factor `rate` after each `every` ticks."""
+
     def at(self, ticks: float, clocks: Clocks) -> float:
         return self.start * self.rate ** (ticks // self.every)
 

@@ -1,30 +1,139 @@
-"""When a target rule runs, and on which tensors."""
+"""How a target network follows its online network, when, and in which tensors. `tau` weights the online network."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from sb3_ext.errors import OptionError, did_you_mean
 from sb3_ext.rules import foreach
-from sb3_ext.rules.schedules import Clocks, Schedule, parse_schedule
-from sb3_ext.rules.target_rules import TARGET_RULES, Averaged, Hard, NoTarget, TargetRule
-from sb3_ext.rules.validation import Choice, Count, Share, construct, split_choice, validated
+from sb3_ext.rules.schedules import Clocks, Schedule, ScheduleSpec, parse_schedule
+from sb3_ext.rules.validation import Choice, Count, Positive, Share, construct, split_choice, validated
 
 DEFAULT_TAU = 0.005
+LONG_INTERVAL = 1000
 Clock = Literal["gradient_steps", "env_steps"]
 Head = str | int  # a task's name, or an ensemble head's index
 Network = TypeVar("Network", bound=nn.Module)
 
 
-class Weights(NamedTuple):
-    """A parameter by name, or one ensemble member's slice of it."""
+# The rules
 
-    name: str
-    member: int | None = None
+
+class TargetRule:
+    """Moves a target's weights toward the online ones. Give a subclass's import path as `target_update`."""
+
+    takes_tau: ClassVar[bool] = True
+    default_every: ClassVar[int | None] = None  # None: the algorithm's own
+
+    def update(self, online: list[Tensor], target: list[Tensor], tau: float) -> None:
+        """Move the `target` tensors in place. Gradients are off."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        """What is saved with the model: numbers and tensors, alone or in lists."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class Hard(TargetRule):
+    """Copies the online weights (Mnih et al., 2015)."""
+
+    takes_tau = False
+    default_every = LONG_INTERVAL
+
+    def update(self, online: list[Tensor], target: list[Tensor], tau: float) -> None:
+        foreach.copy_(target, online)
+
+
+class NoTarget(Hard):
+    """Bootstraps from the online weights: they are copied each time that the target is about to be used."""
+
+
+@dataclass
+class Averaged(Hard):
+    """Bootstraps from the mean output of the last `k` copies (Anschel et al., 2017)."""
+
+    k: Annotated[Count, Field(le=100)] = 5  # each copy costs its memory and a forward pass
+
+
+class Polyak(TargetRule):
+    """Moves the share `tau` of the way to the online weights (Lillicrap et al., 2016)."""
+
+    def update(self, online: list[Tensor], target: list[Tensor], tau: float) -> None:
+        foreach.lerp_(target, online, tau)
+
+
+class BiasCorrected(TargetRule):
+    """Polyak's average without the initial weights' share: the k-th step is tau / (1 - (1 - tau)^k)."""
+
+    online_share = 0.0  # 1 - (1 - tau)^k, kept as a running value so that tau may change
+
+    def update(self, online: list[Tensor], target: list[Tensor], tau: float) -> None:
+        self.online_share += tau * (1 - self.online_share)
+        foreach.lerp_(target, online, tau / self.online_share)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"online_share": self.online_share}
+
+
+@dataclass
+class TSoft(TargetRule):
+    """A step per tensor that shrinks when the online weights are unusually far (Kobayashi and Ilboudo, 2021)."""
+
+    nu: Positive = 1.0
+    SCALE_FLOOR: ClassVar[float] = 1e-12  # or a tensor that never moves ends in 0 / 0
+
+    def __post_init__(self) -> None:
+        self.scale: Tensor | None = None  # s: the usual squared distance
+        self.total_weight: Tensor | None = None  # W
+
+    def update(self, online: list[Tensor], target: list[Tensor], tau: float) -> None:
+        gaps = foreach.sub(online, target)
+        norms = foreach.div(foreach.norm(gaps), [math.sqrt(gap.numel()) for gap in gaps])
+        widest = torch.float32 if gaps[0].is_mps else torch.float64
+        distance = torch.stack(norms).to(widest).square()
+        if self.scale is None or self.total_weight is None:
+            self.scale = distance.clamp(min=self.SCALE_FLOOR)
+            self.total_weight = torch.full_like(distance, (1 - tau) / tau)
+        scale, total_weight = self.scale.to(distance), self.total_weight.to(distance)
+
+        weight = (self.nu + 1) / (self.nu + distance / scale)
+        steps = weight / (total_weight + weight)
+        foreach.addcmul_(target, gaps, steps.to(gaps[0].dtype).unbind())
+        self.scale = scale.lerp(distance, tau * weight * self.nu / (self.nu + 1)).clamp(min=self.SCALE_FLOOR)
+        self.total_weight = (1 - tau) * (total_weight + weight)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As plain numbers, since a float64 tensor could not be loaded onto every device."""
+        state = {"scale": self.scale, "total_weight": self.total_weight}
+        return {name: None if values is None else values.tolist() for name, values in state.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scale, self.total_weight = (
+            None if values is None else torch.as_tensor(values, dtype=torch.float64, device="cpu")
+            for values in (state["scale"], state["total_weight"])
+        )
+
+
+TARGET_RULES: dict[str, type[TargetRule]] = {
+    "hard": Hard,
+    "polyak": Polyak,
+    "bias_corrected": BiasCorrected,
+    "t_soft": TSoft,
+    "averaged": Averaged,
+    "none": NoTarget,
+}
+
+
+# The option `target_update`
 
 
 @dataclass(frozen=True)
@@ -40,6 +149,7 @@ class TargetUpdate:
 
     @classmethod
     def parse(cls, key: str, choice: Choice, default_every: int = 1) -> "TargetUpdate":
+        """Check the plain data of the option `key`. `default_every` is the pace of a rule that has none of its own."""
         rule_class, settings = split_choice(key, choice, TARGET_RULES, TargetRule)
         names = [] if rule_class is NoTarget else ["every", "clock"]
         names += ["tau", "head_tau"] if rule_class.takes_tau else []
@@ -55,7 +165,7 @@ class TargetUpdate:
         )
 
 
-def _parse_tau(key: str, spec: Any) -> Schedule:
+def _parse_tau(key: str, spec: ScheduleSpec) -> Schedule:
     try:
         return parse_schedule(key, spec, Share)
     except OptionError as error:
@@ -63,7 +173,7 @@ def _parse_tau(key: str, spec: Any) -> Schedule:
         raise OptionError(error.key, reason) from None
 
 
-def _by_head(key: str, taus: Any) -> Mapping[Any, Any]:
+def _by_head(key: str, taus: object) -> Mapping[Head, ScheduleSpec]:
     if isinstance(taus, list | tuple):
         return dict(enumerate(taus))
     if isinstance(taus, Mapping) and all(isinstance(name, str) for name in taus):
@@ -71,7 +181,17 @@ def _by_head(key: str, taus: Any) -> Mapping[Any, Any]:
     raise OptionError(key, f"expected a list with a tau for each ensemble head, or a mapping by task, not {taus!r}")
 
 
-class _Part:
+# Applying a rule to a network
+
+
+class Weights(NamedTuple):
+    """A parameter by name, or one ensemble member's slice of it."""
+
+    name: str
+    member: int | None = None
+
+
+class _TauGroup:
     """Tensors that share a tau, with a rule of their own, since a rule may keep state."""
 
     def __init__(self, rule: TargetRule, tau: Schedule, weights: Sequence[Weights], *networks: nn.Module) -> None:
@@ -109,7 +229,7 @@ class TargetUpdater:
     def restart(self) -> None:
         """Forget the rule's past. The target's weights stay."""
         self.ticks = self.n_applied = 0
-        self._parts = [_Part(self.update.rule, *group, self.online, self.target) for group in self._groups]
+        self._parts = [_TauGroup(self.update.rule, *group, self.online, self.target) for group in self._groups]
 
     def advance(self, clock: Clock, ticks: int = 1) -> None:
         """Run the rule once for each multiple of `every` that `ticks` more ticks of `clock` cross."""
@@ -152,7 +272,7 @@ class TargetUpdater:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """No state, or that of another rule or of one with other heads or copies: this rule then starts anew."""
+        """Restore the state. Given none, or that of another rule, heads or number of copies, the rule starts anew."""
         self.restart()
         own = self.state_dict()
         if any(state.get(name) != own[name] for name in ("rule", "heads")) or len(state["older"]) != len(own["older"]):
@@ -200,6 +320,7 @@ def copy_network(network: Network) -> Network:
 
 @torch.no_grad()
 def polyak_step(online: nn.Module, target: nn.Module, tau: float) -> None:
+    """Move `target`'s weights the share `tau` of the way to `online`'s."""
     foreach.lerp_(list(target.parameters()), list(online.parameters()), tau)
 
 

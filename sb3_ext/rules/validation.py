@@ -3,7 +3,8 @@
 import inspect
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Annotated, Any, TypeVar
 
@@ -20,19 +21,12 @@ from pydantic import (
 
 from sb3_ext.errors import InputError, OptionError, did_you_mean
 from sb3_ext.storage.imports import import_object, is_import_path
+from sb3_ext.storage.numbers import EXPONENT_NUMBER, exponent_number
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 
 # Kinds of value
-
-EXPONENT_NUMBER = re.compile(r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)[eE][-+]?\d+$")
-
-
-def exponent_number(text: str) -> int | float:
-    """Read text such as `5e4`. That is how people write a count, so a whole value becomes an int."""
-    number = float(text.replace("_", ""))
-    return int(number) if number.is_integer() and 0 < abs(number) < 2**53 else number
 
 
 def as_number(value: object) -> object:
@@ -111,6 +105,18 @@ def validate_flags(schema: type[Model], values: Mapping[str, object]) -> Model:
         raise InputError(f"--{error.key.replace('_', '-')}: {error.reason}") from error
 
 
+@contextmanager
+def blamed_on(key: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Report input errors in the block, and errors of the given `kinds`, as the fault of the option `key`."""
+    blamed: tuple[type[Exception], ...] = (InputError, *kinds)
+    try:
+        yield
+    except OptionError:
+        raise
+    except blamed as error:
+        raise OptionError(key, str(error) or type(error).__name__) from error
+
+
 class UnknownKeyError(OptionError):
     """A key that no schema has. Its reason names the key already."""
 
@@ -178,7 +184,7 @@ def split_choice(
     return cls, settings
 
 
-def construct(key: str, cls: type[T], settings: Mapping[str, Any], also_valid: Iterable[str] = ()) -> T:
+def construct(key: str, cls: type[T], settings: Mapping[str, object], also_valid: Iterable[str] = ()) -> T:
     """`cls(**settings)`, checked against the signature of `cls`. `also_valid` are settings the caller took out."""
     parameters = dict(inspect.signature(cls).parameters)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

@@ -6,11 +6,11 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_ext
-from sb3_ext.config.checks import blamed_on
 from sb3_ext.config.env_ids import find_env
 from sb3_ext.config.overrides import parse_assignments
 from sb3_ext.errors import InputError, OptionError
 from sb3_ext.language.demos import Actor, agent_actor, babyai_bot
+from sb3_ext.rules.validation import blamed_on
 
 
 def demonstrator(

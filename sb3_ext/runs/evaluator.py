@@ -10,8 +10,7 @@ from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from tqdm import tqdm
 
 from sb3_ext.config import RunConfig, RunSettings
-from sb3_ext.config.atari import frame_skip_fix
-from sb3_ext.config.environments import build_env
+from sb3_ext.config.environments import build_env, frame_skip_fix
 from sb3_ext.config.recipe import EnvRecipe
 from sb3_ext.runs.evaluation import evaluate, manner_of_play
 from sb3_ext.runs.evaluation_results import Evaluation

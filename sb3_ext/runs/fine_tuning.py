@@ -14,15 +14,12 @@ import gymnasium
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.config import EnvRecipe, RunConfig
-from sb3_ext.config.constructor import constructor_arguments
-from sb3_ext.config.documents import PYTHON_OBJECT
+from sb3_ext.config.documents import PYTHON_OBJECT, plain
 from sb3_ext.config.env_ids import bare_id
 from sb3_ext.config.environments import instantiable
-from sb3_ext.config.language import LanguageConfig
-from sb3_ext.config.names import import_class, resolve_names
-from sb3_ext.config.plain_data import plain
-from sb3_ext.config.recipe import Call, Normalization
-from sb3_ext.config.registry import LIBRARIES, algorithm_name, keyword_parameters
+from sb3_ext.config.hyperparameters import constructor_arguments
+from sb3_ext.config.recipe import Call, LanguageConfig, Normalization
+from sb3_ext.config.registry import LIBRARIES, algorithm_name, import_class, keyword_parameters, resolve_names
 from sb3_ext.errors import InputError, OptionError, notice
 from sb3_ext.language.events import event_set
 from sb3_ext.loading.loader import StoredAgent, open_agent, was_normalized

@@ -12,10 +12,9 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext.algorithms.off_policy import OffPolicyExtension
 from sb3_ext.config import RunConfig
-from sb3_ext.config.checks import blamed_on
-from sb3_ext.config.constructor import constructor_arguments
 from sb3_ext.config.environments import build_env
-from sb3_ext.config.language import InstructionConfig
+from sb3_ext.config.hyperparameters import constructor_arguments
+from sb3_ext.config.recipe import InstructionConfig
 from sb3_ext.config.registry import algorithm_name, keyword_parameters
 from sb3_ext.config.sizes import TooLargeError, memory_bytes
 from sb3_ext.errors import OptionError
@@ -24,6 +23,7 @@ from sb3_ext.loading.layout import locate
 from sb3_ext.parallel.modes import parse_mode, steps_envs_apart
 from sb3_ext.replay.samplers import parse_replay
 from sb3_ext.replay.storage import replay_bytes
+from sb3_ext.rules.validation import blamed_on
 from sb3_ext.runs.worker_envs import build_worker_env, worker_env_maker
 
 _SUITED = {spaces.Box: "sac, td3 or ppo", spaces.Discrete: "dqn, rainbow or ppo"}

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_ext.config import EnvRecipe
-from sb3_ext.config.evaluation_plan import EvaluationPlan
+from sb3_ext.config.hyperparameters import EvaluationPlan
 from sb3_ext.loading.loader import StoredAgent
 from sb3_ext.loading.models import spaces_for
 from sb3_ext.loading.trust import restricted_imports

@@ -21,13 +21,13 @@ from sb3_ext.callbacks.periodic import EverySteps, IterationLog
 from sb3_ext.callbacks.shaped_return import ShapedReturnLogger
 from sb3_ext.callbacks.spent_schedules import SpentScheduleWarning
 from sb3_ext.config import RunConfig
-from sb3_ext.config.checks import blamed_on
 from sb3_ext.config.environments import env_misuse, instantiable
-from sb3_ext.config.language import LanguageConfig
+from sb3_ext.config.recipe import LanguageConfig
 from sb3_ext.config.registry import algorithm_name
 from sb3_ext.errors import BrokenEnvError, InputError, NonFiniteError, WorkerError
 from sb3_ext.loading.trust import restricted_imports
 from sb3_ext.processes.ranks import is_first_rank, n_ranks
+from sb3_ext.rules.validation import blamed_on
 from sb3_ext.runs import ranks
 from sb3_ext.runs.ars_workers import CandidateWorkers
 from sb3_ext.runs.displays import displays, log_interval

@@ -13,8 +13,8 @@ from typing import Any
 from stable_baselines3.common.logger import KVWriter
 
 from sb3_ext.config import RunConfig
+from sb3_ext.config.documents import plain
 from sb3_ext.config.environments import build_env
-from sb3_ext.config.plain_data import plain
 from sb3_ext.errors import InputError
 from sb3_ext.runs.evaluation import evaluate, manner_of_play
 from sb3_ext.runs.run import Run

@@ -7,13 +7,12 @@ from pathlib import Path
 from optuna.trial import FrozenTrial
 
 from sb3_ext.config import RunConfig
-from sb3_ext.config.documents import PYTHON_OBJECT, dump_yaml
-from sb3_ext.config.plain_data import plain
+from sb3_ext.config.documents import PYTHON_OBJECT, dump_yaml, plain
+from sb3_ext.config.run_config import EntryValues
 from sb3_ext.runs.fine_tuning import overrides_to_repeat
 from sb3_ext.storage.atomic import atomic_write
 from sb3_ext.storage.run_folder import as_argument
 from sb3_ext.tables import text_table
-from sb3_ext.tuning.entry_values import EntryValues
 from sb3_ext.tuning.finalists import Finalist
 from sb3_ext.tuning.runs import StudyRuns
 from sb3_ext.tuning.settings import StudySettings

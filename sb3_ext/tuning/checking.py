@@ -6,21 +6,22 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import gymnasium
 
 from sb3_ext.config import RunConfig, RunSettings
-from sb3_ext.config.checks import CHECKS, blamed_on, name_checks
 from sb3_ext.config.documents import Document
 from sb3_ext.config.env_ids import UnknownEnvError, find_env, register_for_backend
 from sb3_ext.config.environments import env_misuse
 from sb3_ext.config.overrides import EXPRESSION_KEYS, parse_expression_keys
 from sb3_ext.config.recipe import ENV_KEYS
 from sb3_ext.config.registry import algorithm_class
+from sb3_ext.config.run_config import CHECKS, name_checks
 from sb3_ext.config.sizes import TooLargeError
 from sb3_ext.config.sources import SINGLE_ENTRY, read_entries
 from sb3_ext.errors import InputError, OptionError
+from sb3_ext.rules.validation import blamed_on
 from sb3_ext.runs.models import check_fit, check_memory, training_env
 from sb3_ext.storage.imports import ImportPathError, is_import_path
 
@@ -40,6 +41,8 @@ _DEPENDENTS = {"noise_type": "noise_std", "noise_std": "noise_type", "replay_buf
 
 
 class Finding(NamedTuple):
+    """One thing that is wrong with an entry. A warning may hold only on this machine."""
+
     level: Literal["error", "warning"]
     message: str
 
@@ -56,7 +59,7 @@ def check_file(source: str | Path, algo: str) -> dict[str, list[Finding]]:
 
 
 class _EntryCheck:
-    """Validation stops at its first error, so each wrong setting is noted, set aside, and the rest tried again."""
+    """Lists all that is wrong with one entry. Validation stops at an error, so each wrong setting is set aside."""
 
     def __init__(self, document: Document, name: str, algo: str) -> None:
         self._has_env = name.lower() not in _FOR_ANY_ENV
@@ -132,7 +135,7 @@ class _EntryCheck:
         self._replace(rest)
         return True
 
-    def _replace(self, entry: dict[str, Any]) -> None:
+    def _replace(self, entry: dict[str, object]) -> None:
         search = entry.pop("search", None)
         self._config = replace(self._config, hyperparams={"n_timesteps": 1} | entry, search=search)
 
@@ -141,12 +144,12 @@ def _is_within(key: str, parent: str) -> bool:
     return f"{key}.".startswith(f"{parent}.")
 
 
-def _without(settings: Mapping[Any, Any], key: str) -> tuple[str, dict[Any, Any]]:
+def _without(settings: Mapping[str, object], key: str) -> tuple[str, dict[str, object]]:
     """The deepest dotted key on the way to `key`, and a copy of `settings` without it. Names may hold dots."""
     for name in sorted(settings, key=lambda name: -len(str(name))):
         if _is_within(key, str(name)):
-            if isinstance(settings[name], dict):
-                dropped, rest = _without(settings[name], key[len(str(name)) + 1 :])
+            if isinstance(inner := settings[name], dict):
+                dropped, rest = _without(inner, key[len(str(name)) + 1 :])
                 if dropped:
                     return f"{name}.{dropped}", {**settings, name: rest}
             return str(name), {other: value for other, value in settings.items() if other != name}

@@ -8,8 +8,7 @@ from typing import Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from pydantic import BaseModel, ConfigDict, StrictBool
 
-from sb3_ext.config.documents import PYTHON_OBJECT
-from sb3_ext.config.plain_data import plain
+from sb3_ext.config.documents import PYTHON_OBJECT, plain
 from sb3_ext.errors import OptionError
 from sb3_ext.rules.validation import Finite, Positive, as_number, validate_model
 

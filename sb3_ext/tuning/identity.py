@@ -7,7 +7,7 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
-from sb3_ext.config.plain_data import plain
+from sb3_ext.config.documents import plain
 from sb3_ext.errors import InputError
 from sb3_ext.tuning.settings import StudySettings
 from sb3_ext.tuning.space import Space

@@ -13,7 +13,7 @@ from optuna.trial import TrialState
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_ext.config import RunConfig
-from sb3_ext.config.plain_data import plain
+from sb3_ext.config.documents import plain
 from sb3_ext.errors import InputError
 from sb3_ext.loading.training import PLAIN_NETWORK
 from sb3_ext.runs.fine_tuning import epsilon_starts_at_one

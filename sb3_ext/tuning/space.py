@@ -10,8 +10,8 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
 from sb3_ext.config import RunConfig
+from sb3_ext.config.run_config import EntryValues
 from sb3_ext.tuning.dimensions import Dimension, label, matches
-from sb3_ext.tuning.entry_values import EntryValues
 
 Params = dict[str, Any]
 

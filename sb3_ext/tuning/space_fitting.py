@@ -4,16 +4,15 @@ import logging
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any
 
 from sb3_ext.config import RunConfig
 from sb3_ext.config.documents import read_document
 from sb3_ext.config.hyperparameters import Training
 from sb3_ext.config.recipe import ENV_KEYS
-from sb3_ext.config.registry import algorithm_name, keyword_parameters
+from sb3_ext.config.registry import algorithm_class, algorithm_name, keyword_parameters, options_schema
+from sb3_ext.config.run_config import EntryValues
 from sb3_ext.errors import InputError, OptionError, did_you_mean
 from sb3_ext.tuning.dimensions import Dimension, label, matches
-from sb3_ext.tuning.entry_values import EntryValues
 from sb3_ext.tuning.space import Space
 
 logger = logging.getLogger("sb3_ext")
@@ -23,7 +22,7 @@ MAX_CHOICES = 1000  # in a whole space: each is validated before the study start
 
 
 def fit_space(config: RunConfig) -> Space:
-    """What the entry rules out is an error in the user's own block, and is left out of a default one."""
+    """The space to search for `config`. What the entry rules out is an error in its own block, or else is left out."""
     with config.located():
         fitting = _Fitting(config)
         for dimension in fitting.candidates:
@@ -34,7 +33,7 @@ def fit_space(config: RunConfig) -> Space:
 
 
 def _parse(config: RunConfig, values: EntryValues) -> dict[str, Dimension]:
-    block = _default_block(config) if config.search is None else config.search
+    block = default_search(config) if config.search is None else config.search
     if not block or not isinstance(block, dict):
         raise OptionError("search", "expected settings with their ranges, such as gamma: {low: 0.9, high: 0.999}")
     specs = (spec.get("choices") if isinstance(spec, dict) else spec for spec in block.values())
@@ -43,10 +42,13 @@ def _parse(config: RunConfig, values: EntryValues) -> dict[str, Dimension]:
     return {str(key): Dimension.parse(str(key), spec, values.is_real(str(key))) for key, spec in block.items()}
 
 
-def _default_block(config: RunConfig) -> dict[str, Any]:
+def default_search(config: RunConfig) -> dict[str, object]:
+    """The `search` block of an entry that has none: that of spaces.yml, with the schema's ranges filled in."""
     if (name := algorithm_name(config.algorithm)) is None:
         raise OptionError("search", f"no default space ships for {config.algo}. Add a search block to the entry.")
-    return read_document(DEFAULT_SPACES).data[name]
+    schema = options_schema(algorithm_class(name))  # SB3's own DQN, given by import path, starts from ours too
+    declared = schema.search_ranges() if schema else {}
+    return {key: spec or declared[key] for key, spec in read_document(DEFAULT_SPACES).data[name].items()}
 
 
 def _in_order(dimensions: dict[str, Dimension]) -> list[Dimension]:
@@ -68,12 +70,14 @@ def _owners(key: str) -> list[str]:
 
 
 class _Fitting:
+    """Tries each dimension against the entry, in turn, and keeps those that it accepts."""
+
     def __init__(self, config: RunConfig) -> None:
         self.values = EntryValues(config)
         self.candidates = _in_order(_parse(config, self.values))
         self.dimensions: dict[str, Dimension] = {}
         self._config, self._is_default = config, config.search is None
-        self._contexts: dict[str, dict[str, Any]] = {}  # for each dimension, overrides under which it applies
+        self._contexts: dict[str, dict[str, object]] = {}  # for each dimension, overrides under which it applies
 
     def add(self, dimension: Dimension) -> None:
         if self.values.is_pinned(dimension.key):
@@ -84,12 +88,12 @@ class _Fitting:
                 return self._leave_out(dimension, f"{other} is never {' or '.join(str(label(x)) for x in wanted)}")
         when = {other: wanted for other, wanted in dimension.when.items() if other in self.dimensions}
         dimension = replace(dimension, when=self._implied_condition(dimension) | when)
-        context: dict[str, Any] = {}
+        context: dict[str, object] = {}
         for other, wanted in dimension.when.items():
             context |= self._contexts[other] | {other: self._options(other, wanted)[0]}
         return self._add_what_is_accepted(dimension, context)
 
-    def _check_condition(self, key: str, other: str, wanted: list[Any]) -> None:
+    def _check_condition(self, key: str, other: str, wanted: list[object]) -> None:
         if self._is_default:
             return
         known = [*keyword_parameters(self._config.algorithm), *ENV_KEYS, *Training.model_fields]
@@ -98,12 +102,12 @@ class _Fitting:
         if other in self.dimensions and not self._options(other, wanted):
             raise OptionError(f"search.{key}.when", f"none of {wanted} is among the choices of {other}")
 
-    def _options(self, key: str, wanted: list[Any]) -> list[Any]:
+    def _options(self, key: str, wanted: list[object]) -> list[object]:
         """Those of `wanted` that `key` can be, in the search or else in the entry."""
         possible = (self.dimensions[key].choices or []) if key in self.dimensions else [self.values.get(key)]
         return [value for value in possible if matches(value, wanted)]
 
-    def _implied_condition(self, dimension: Dimension) -> dict[str, list[Any]]:
+    def _implied_condition(self, dimension: Dimension) -> dict[str, list[object]]:
         """A setting of a searched choice applies under the types that take it: `tau` under polyak, not hard."""
         for owner in self.dimensions.keys() & _owners(dimension.key) - dimension.when.keys():
             choices, setting = self.dimensions[owner].choices or [], {dimension.key: dimension.samples()[-1]}
@@ -112,7 +116,7 @@ class _Fitting:
                 return {owner: taking}
         return {}
 
-    def _add_what_is_accepted(self, dimension: Dimension, context: dict[str, Any]) -> None:
+    def _add_what_is_accepted(self, dimension: Dimension, context: dict[str, object]) -> None:
         key, accepted = dimension.key, []
         for value in dimension.samples():
             overrides = self._any_owner(key) | context | {key: value}
@@ -127,16 +131,16 @@ class _Fitting:
         self.dimensions[key], self._contexts[key] = dimension, context
         return None
 
-    def _any_owner(self, key: str) -> dict[str, Any]:
+    def _any_owner(self, key: str) -> dict[str, object]:
         return {owner: self.dimensions[owner].samples()[0] for owner in self.dimensions.keys() & _owners(key)}
 
-    def _works_with_another(self, key: str, overrides: dict[str, Any]) -> bool:
+    def _works_with_another(self, key: str, overrides: dict[str, object]) -> bool:
         """As `noise_type` does once `noise_std` is drawn too. The sampler passes over the pairs that do not."""
         others = (each for each in self.candidates if each.when.keys() <= {key} and each.key not in overrides)
         pairs = ({each.key: x} for each in others if not self.values.is_pinned(each.key) for x in each.samples())
         return any(_refusal(self._config, pair | overrides) is None for pair in pairs)
 
-    def _clashes_with_pins(self, key: str, overrides: dict[str, Any]) -> bool:
+    def _clashes_with_pins(self, key: str, overrides: dict[str, object]) -> bool:
         has_pinned_type = self.values.is_pinned(f"{key.rpartition('.')[0]}.type")
         return has_pinned_type or _refusal(replace(self._config, pinned=frozenset()), overrides) is None
 
@@ -145,7 +149,8 @@ class _Fitting:
             logger.warning(f"{dimension.key} is not searched: {reason}.")
 
 
-def _refusal(config: RunConfig, overrides: dict[str, Any]) -> str | None:
+def _refusal(config: RunConfig, overrides: dict[str, object]) -> str | None:
+    """Why `config` does not take `overrides`, or None if it does."""
     try:
         config.with_overrides(overrides)
     except InputError as error:

@@ -1,4 +1,5 @@
 # What `tune` searches where an entry has no `search` block. A line that the entry rules out is left out.
+# A key without a value takes the range that its option declares in algorithms/options.py.
 
 .every: &every
   gamma: [0.9, 0.95, 0.98, 0.99, 0.995, 0.999]
@@ -66,35 +67,35 @@ qrdqn:
   exploration_final_eps: {low: 0.0, high: 0.2, when: {exploration: epsilon}}
 
 .targets: &targets
-  target_update.type: [hard, polyak, bias_corrected, t_soft]
-  target_update.tau: {low: 0.001, high: 0.1, log: true}
-  target_update.every: {low: 25, high: 2500, log: true, when: {target_update.type: hard}}
+  target_update.type:
+  target_update.tau:
+  target_update.every:
 
 dqn: &dqn
   <<: [*values, *epsilon, *targets]
-  double: [false, true]
-  dueling: [false, true]
-  n_heads: [1, 3, 5]
+  double:
+  dueling:
+  n_heads:
 
 multihead_dqn: *dqn
 
 rainbow:
   <<: [*values, *epsilon, *targets]
-  replay.alpha: {low: 0.3, high: 0.8, when: {replay: prioritized}}
+  replay.alpha:
   n_heads: [1, 3]
 
 bootstrapped_dqn:
   <<: [*values, *epsilon, *targets]
   n_heads: [3, 5, 10, 20]
-  prior_scale: {low: 0.1, high: 10.0, log: true}
-  bootstrap_probability: {low: 0.3, high: 1.0}
+  prior_scale:
+  bootstrap_probability:
 
 sarsa:
   <<: [*every, *epsilon]
   learning_rate: {low: 1e-4, high: 1e-2, log: true}
   train_freq: [4, 8, 16, 32]
   n_steps: [1, 2, 4]
-  expected: [false, true]
+  expected:
   n_heads: [1, 3]
   target_update.type: [none, polyak]
   target_update.tau: {low: 0.005, high: 0.5, log: true}
@@ -110,8 +111,8 @@ sarsa:
 
 sac: &sac
   <<: *actor-critic
-  target_update.type: [polyak, bias_corrected, t_soft]
-  target_update.tau: {low: 0.001, high: 0.08, log: true}
+  target_update.type:
+  target_update.tau:
 
 ddpg: &ddpg
   <<: *sac
@@ -120,7 +121,7 @@ ddpg: &ddpg
 
 td3:
   <<: *ddpg
-  policy_delay: [1, 2, 3]
+  policy_delay:
 
 tqc:
   <<: *actor-critic

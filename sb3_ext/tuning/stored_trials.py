@@ -9,12 +9,11 @@ from typing import Any
 import optuna
 
 from sb3_ext.config import RunConfig
-from sb3_ext.config.documents import PYTHON_OBJECT, parse_document
-from sb3_ext.config.plain_data import plain
+from sb3_ext.config.documents import PYTHON_OBJECT, parse_document, plain
+from sb3_ext.config.run_config import EntryValues
 from sb3_ext.errors import InputError, did_you_mean
 from sb3_ext.runs.fine_tuning import epsilon_starts_at_one, fitted_to_agent, overrides_to_repeat
 from sb3_ext.storage.known import UntrustedError
-from sb3_ext.tuning.entry_values import EntryValues
 from sb3_ext.tuning.identity import FITTED, stored_identity
 from sb3_ext.tuning.settings import StudySettings
 from sb3_ext.tuning.storage import open_storage

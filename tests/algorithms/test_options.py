@@ -2,10 +2,12 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 
 import sb3_ext
+from sb3_ext.algorithms.options import DQNOptions
 from sb3_ext.config.registry import keyword_parameters
 from sb3_ext.errors import OptionError
 
@@ -47,3 +49,19 @@ def test_a_class_that_mixes_algorithms_has_the_options_and_checks_of_both():
     options = MultiHeadSARSA("MlpPolicy", None, _init_setup_model=False, expected=True, layout="joint")._options
     for same in (copy.deepcopy(options), pickle.loads(pickle.dumps(options))):
         assert same.expected and same.layout == "joint"
+
+
+@pytest.mark.parametrize(
+    ("page", "name", "beyond"),
+    [
+        ("dqn.md", "DQN", None),
+        ("dqn.md", "SARSA", DQNOptions),
+        ("multi-head.md", "MultiHeadDQN", DQNOptions),
+        ("actor-critic.md", "DDPG", None),
+        ("engine.md", "PPO", None),
+    ],
+)
+def test_the_docs_have_the_table_that_the_schema_renders(page, name, beyond):
+    table = getattr(sb3_ext, name).options_class.table(beyond)
+    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
+    assert f"\n\n{table}\n" in f"{text}\n", f"docs/{page} should have this table:\n\n{table}"

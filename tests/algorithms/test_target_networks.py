@@ -11,8 +11,7 @@ from stable_baselines3.common.logger import configure
 
 import sb3_ext
 from sb3_ext.errors import OptionError
-from sb3_ext.rules.target_rules import TARGET_RULES
-from sb3_ext.rules.target_updates import copy_network
+from sb3_ext.rules.target_updates import TARGET_RULES, copy_network
 from tests.algorithms.small_models import (
     ACTOR_CRITICS,
     ALGORITHMS,

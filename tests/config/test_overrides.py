@@ -1,9 +1,8 @@
 import pytest
 from torch import nn
 
-from sb3_ext.config.expressions import parse_expression
-from sb3_ext.config.names import import_class, resolve_names
-from sb3_ext.config.overrides import apply_overrides, parse_assignments
+from sb3_ext.config.overrides import apply_overrides, parse_assignments, parse_expression
+from sb3_ext.config.registry import import_class, resolve_names
 from sb3_ext.errors import InputError
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import tensor
 
-from sb3_ext.rules.actor_critic_losses import critic_loss, ent_coef_loss, smoothed_actions, soft_value, td_errors
+from sb3_ext.rules.losses import critic_loss, ent_coef_loss, smoothed_actions, soft_value, td_errors
 
 
 def test_smoothing_clips_the_noise_and_then_the_action():

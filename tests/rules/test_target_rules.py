@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from sb3_ext.rules.target_rules import TARGET_RULES, BiasCorrected, Polyak, TSoft
+from sb3_ext.rules.target_updates import TARGET_RULES, BiasCorrected, Polyak, TSoft
 from tests.algorithms.small_models import on_each_device
 from tests.rules.target_references import REFERENCES
 

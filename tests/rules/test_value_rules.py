@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from sb3_ext.rules.backups import dueling, greedy_actions, under_policy
 from sb3_ext.rules.distributions import Categorical
-from sb3_ext.rules.losses import Huber, SquaredError, quantile_huber
-from sb3_ext.rules.policy_gradient import approximate_kl, clipped_surrogate_loss, value_loss
+from sb3_ext.rules.losses import Huber, SquaredError, approximate_kl, clipped_surrogate_loss, quantile_huber, value_loss
 
 T = torch.tensor
 

@@ -3,10 +3,9 @@ import pytest
 from optuna.distributions import FloatDistribution, IntDistribution
 
 from sb3_ext.config import load_config
-from sb3_ext.config.documents import read_document
 from sb3_ext.config.registry import ALGORITHMS
 from sb3_ext.errors import InputError
-from sb3_ext.tuning.space_fitting import DEFAULT_SPACES, fit_space
+from sb3_ext.tuning.space_fitting import default_search, fit_space
 
 CONTINUOUS = ("crossq", "ddpg", "sac", "td3", "tqc")
 TARGETS = "target_update.type: [hard, polyak]\ntarget_update.tau: {low: 0.001, high: 0.1, log: true}"
@@ -31,7 +30,7 @@ def draws(space, n=12):
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_algorithm_has_a_default_space_that_it_accepts_whole(fit, algo):
     space = fit("", algo=algo, env="Pendulum-v1" if algo in CONTINUOUS else "CartPole-v1")
-    for key, spec in read_document(DEFAULT_SPACES).data[algo].items():
+    for key, spec in default_search(space.config).items():
         if isinstance(spec, list):
             assert space.dimensions[key].choices == spec
         else:
