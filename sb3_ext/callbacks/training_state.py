@@ -70,6 +70,7 @@ def restore_training(model: BaseAlgorithm, saved: State) -> list[int]:
 
 def _identity(model: BaseAlgorithm) -> dict[str, object]:
     buffer = _buffer_of(model)
+    env_tasks = buffer.env_tasks.tolist() if isinstance(buffer, ReplayBuffer) and buffer.n_tasks > 1 else None
     return {
         "algorithm": type(model).__name__,
         "number of envs": model.n_envs,
@@ -77,6 +78,7 @@ def _identity(model: BaseAlgorithm) -> dict[str, object]:
         "action shape": model.action_space.shape,
         "number of weights": sum(weights.numel() for weights in model.policy.parameters()),
         "replay buffer size": None if buffer is None else buffer.buffer_size,
+        "task of each env": env_tasks,
     }
 
 

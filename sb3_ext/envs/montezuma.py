@@ -163,7 +163,7 @@ class MontezumaTask(gymnasium.Env):
     def render(self) -> Any:
         return self._emulator.getScreenRGB()
 
-    def _prepare_start(self) -> Any:
+    def _prepare_start(self) -> object:
         start = self.task.start
         self._emulator.reset_game()
         for address, value in enumerate(self.task.start_ram) if self.task.start_ram else [(X, start.x), (Y, start.y)]:
@@ -182,7 +182,7 @@ class MontezumaTask(gymnasium.Env):
         return np.concatenate([ram / 255, position], dtype=np.float32)
 
 
-def _load_game() -> tuple[Any, list[Any]]:
+def _load_game() -> tuple[Any, list[object]]:
     try:
         from ale_py import Action, ALEInterface, LoggerMode, roms
     except ImportError as error:

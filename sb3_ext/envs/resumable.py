@@ -17,7 +17,7 @@ from stable_baselines3.common.type_aliases import GymResetReturn
 from sb3_ext.envs.observations import Info
 from sb3_ext.envs.probing import wrappers_of
 from sb3_ext.storage.randomness import GENERATORS, generator_state, set_generator_state
-from sb3_ext.storage.snapshots import is_plain
+from sb3_ext.storage.snapshots import State, is_plain
 from sb3_ext.storage.state import capture, has_own_state, our_private_attributes, restore
 
 KEPT_EPISODES = 100
@@ -49,7 +49,7 @@ class EpisodeLog(gymnasium.Wrapper):
         self.outermost: gymnasium.Env = self
         self._opted_out = not getattr(env, "resumable", True)
         self._replays = not (self._opted_out or has_own_state(env))
-        self._start: dict[str, Any] | None = None  # None: the episode was under way when the log was put in
+        self._start: State | None = None  # None: the episode was under way when the log was put in
         self._emulator: Any = None
         self._actions: list[object] = []
         self._observation: Any = None
@@ -79,7 +79,7 @@ class EpisodeLog(gymnasium.Wrapper):
         self._observation, self._info = result[0], result[4]
         return result
 
-    def capture_episode(self) -> dict[str, Any]:
+    def capture_episode(self) -> State:
         ending_keys = ("episode", "terminal_observation", "TimeLimit.truncated")
         return {
             "start": self._start,
@@ -93,7 +93,7 @@ class EpisodeLog(gymnasium.Wrapper):
             "wrappers": [capture(wrapper) for wrapper in self._others()],
         }
 
-    def restore_episode(self, saved: dict[str, Any]) -> bool:
+    def restore_episode(self, saved: State) -> bool:
         """Whether the env is back where it was. If it is not, its next step truncates the episode."""
         exact = not (self._opted_out or saved["lost"])
         if saved["own"] is not None:
@@ -110,7 +110,7 @@ class EpisodeLog(gymnasium.Wrapper):
         self._info, self._lost = saved["info"], not exact
         return exact
 
-    def _replay(self, saved: dict[str, Any]) -> bool:
+    def _replay(self, saved: State) -> bool:
         self._start, self._actions = saved["start"], []
         if start := saved["start"]:
             vars(self.env).update(start["numbers"])
@@ -131,10 +131,10 @@ class EpisodeLog(gymnasium.Wrapper):
     def _others(self) -> list[gymnasium.Wrapper]:
         return [wrapper for wrapper in wrappers_of(self.outermost) if wrapper is not self]
 
-    def _generators(self) -> dict[str, Any]:
+    def _generators(self) -> State:
         return {name: generator_state(value) for name, value in vars(self.env).items() if type(value) in _GENERATORS}
 
-    def _set_generators(self, states: dict[str, Any]) -> None:
+    def _set_generators(self, states: State) -> None:
         for name, state in states.items():
             if type(generator := vars(self.env).get(name)) in _GENERATORS:
                 set_generator_state(generator, state)

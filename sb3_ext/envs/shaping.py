@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from sb3_ext.envs.observations import ExtraFeatures, Info, before_resets
 from sb3_ext.errors import InputError, NonFiniteError, OptionError
 from sb3_ext.rules.schedules import Clocks, Linear, OfProgressRemaining, Schedule, ScheduleSpec, parse_schedule
+from sb3_ext.storage.snapshots import State
 
 
 class Potential:
@@ -30,10 +31,10 @@ class Potential:
         """What is remembered, as [envs, features], for a policy that should see it."""
         return None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         pass
 
 
@@ -151,7 +152,7 @@ class PotentialShaping(VecEnvWrapper):
             return self._extra.join(observations, history)
         return observations
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {
             "env_steps": self._env_steps,
             "episodes": self._episodes,
@@ -160,7 +161,7 @@ class PotentialShaping(VecEnvWrapper):
             "shaped_returns": self._shaped_returns.copy(),
         } | {f"potential.{key}": value for key, value in self._memory.state_dict().items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self._env_steps, self._episodes = int(state["env_steps"]), int(state["episodes"])
         self._scaled_potentials[:] = state["scaled_potentials"]
         self._true_returns[:] = state["true_returns"]

@@ -27,6 +27,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from sb3_ext.envs.observations import Info, rows, set_rows, text_keys, without_text
 from sb3_ext.errors import InputError, OptionError, did_you_mean
 from sb3_ext.rules.validation import Count, validated
+from sb3_ext.storage.snapshots import State
 
 Backend = Literal["envpool", "gymnasium"]
 Infos = list[Info]
@@ -136,7 +137,7 @@ def envpool_ids() -> list[str]:
     return envpool.list_all_envs()
 
 
-def make_pool(env_id: object, n_envs: int, env_kwargs: dict[str, Any]) -> VectorEnv:
+def make_pool(env_id: object, n_envs: int, env_kwargs: dict[str, Any]) -> object:
     """Make an EnvPool pool, or say which of the arguments it refuses."""
     known = envpool_ids()
     if not isinstance(env_id, str) or env_id not in known:
@@ -159,10 +160,10 @@ class _Slot(gymnasium.Env):
     def __init__(self, render_mode: str | None) -> None:
         self.render_mode, self.t_start = render_mode, time.time()
 
-    def capture_episode(self) -> dict[str, object]:
+    def capture_episode(self) -> State:
         return {}
 
-    def restore_episode(self, saved: object) -> bool:
+    def restore_episode(self, saved: State) -> bool:
         return False
 
 
@@ -262,7 +263,7 @@ class _VectorAdapter(VecEnv):
         self._lost_episodes, everywhere = False, np.ones(self.num_envs, bool)
         return observations, np.zeros(self.num_envs), ~everywhere, everywhere, infos
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {
             "seed": self._seed,
             "steps": self._steps,
@@ -272,7 +273,7 @@ class _VectorAdapter(VecEnv):
             "texts": {key: self.get_attr(key) for key in self._text_keys},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Envs that are no Python objects cannot be put back, so their next step truncates their episodes."""
         self._seed, self._steps = int(state["seed"]), int(state["steps"])
         self._returns[:], self._lengths[:] = state["returns"], state["lengths"]

@@ -74,7 +74,7 @@ class DQNPolicy(sb3.DQNPolicy):
         with saving_to(path) as file:
             super().save(file)
 
-    def _get_constructor_parameters(self) -> dict[str, Any]:
+    def _get_constructor_parameters(self) -> dict[str, object]:
         return super()._get_constructor_parameters() | {"architecture": self.architecture}
 
 

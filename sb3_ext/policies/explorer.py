@@ -19,7 +19,7 @@ class PerEnv:
     `spec` is a number or a schedule; a list of them, one for each env; or a mapping from each task's name to one.
     """
 
-    def __init__(self, key: str, spec: Any, within: Any) -> None:
+    def __init__(self, key: str, spec: Any, within: object) -> None:
         self._key = key
         self._is_list = isinstance(spec, list | tuple | np.ndarray)
         self._by_task = isinstance(spec, Mapping) and "type" not in spec

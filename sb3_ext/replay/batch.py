@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
-Array = TypeVar("Array", np.ndarray, torch.Tensor)
+Array = TypeVar("Array")
 Samples = ReplayBufferSamples | DictReplayBufferSamples
 
 
@@ -54,7 +54,7 @@ class Batch(NamedTuple, Generic[Array]):
         )
 
 
-def _as_tensor(value: Array | dict[str, Array] | None, device: torch.device) -> object:
+def _as_tensor(value: Any, device: torch.device) -> object:
     if isinstance(value, dict):
         return {key: _as_tensor(part, device) for key, part in value.items()}
     tensor = torch.from_numpy(value) if isinstance(value, np.ndarray) else value

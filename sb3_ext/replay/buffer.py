@@ -191,7 +191,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         in_step = self._in_step and envs is None
         written = self._written.item(0) if in_step else self._written[slots]
         rows = written % self.buffer_size
-        at: Place = rows if in_step else (rows, slots)  # a plain row is several times quicker to index by
+        at: Place = rows if isinstance(rows, int) else (rows, slots)  # a plain row is several times quicker to index by
         self.storage.write(at, obs, next_obs, done)
         self.actions[at] = action.reshape(-1, self.action_dim)
         self.rewards[at] = reward
@@ -296,6 +296,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return self._normalize_reward(rewards, env)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """Draw a batch in SB3's form."""
         if is_replaced(self, "_get_samples"):
             if self.n_tasks > 1 or not self._in_step:
                 raise InputError(

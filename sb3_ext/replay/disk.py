@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 from urllib.parse import quote
 
 import h5py
@@ -31,7 +31,6 @@ FORMAT_KEY, DESCRIPTION_KEY = "sb3_ext_replay_format", "description"
 _BLOCK_BYTES = 2**25  # of transitions in memory at a time
 _REDRAWN = "columns/head_masks"  # the buffer draws them itself where they are missing, or of another ensemble
 
-Part = TypeVar("Part")
 Block = dict[str, np.ndarray]  # by table, each as [row, env, ...]
 
 
@@ -59,23 +58,25 @@ class Segment(NamedTuple):
 def tables_of(buffer: ReplayBuffer) -> dict[str, Table]:
     """List the tables that hold a buffer, by their names in the file."""
     space, flag = buffer.observation_space, Table((), np.dtype(np.uint8), 0, 1)
-    parts = dict(space.spaces) if isinstance(space, spaces.Dict) else space
+    parts = space.items() if isinstance(space, spaces.Dict) else [(None, space)]
     tables = {
-        name: _table(get_obs_shape(part), part.dtype, part)  # type: ignore[arg-type]
+        _table_name(group, key): _table(get_obs_shape(part), part.dtype, part)  # type: ignore[arg-type]
         for group in ("observations", "next_observations")
-        for name, part in named(group, parts).items()
+        for key, part in parts
     }
     tables["actions"] = _table((buffer.action_dim,), buffer.actions.dtype, buffer.action_space)
     tables |= {"rewards": Table((), np.dtype(np.float32)), "dones": flag, "timeouts": flag}
-    columns = named("columns", buffer.columns)
+    columns = _named("columns", buffer.columns)
     return tables | {name: _table(column.shape[2:], column.dtype) for name, column in columns.items()}
 
 
-def named(group: str, parts: Part | Mapping[str, Part]) -> dict[str, Part]:
-    """Name each part's table. Keys are escaped, since HDF5 would take a slash or a dot for a path."""
-    if not isinstance(parts, Mapping):
-        return {group: parts}
-    return {f"{group}/{quote(str(key), safe='').replace('.', '%2E') or '%'}": part for key, part in parts.items()}
+def _table_name(group: str, key: str | None) -> str:
+    """Name the table of one part of a group. Keys are escaped, since HDF5 would take a slash or a dot for a path."""
+    return group if key is None else f"{group}/{quote(str(key), safe='').replace('.', '%2E') or '%'}"
+
+
+def _named(group: str, parts: Observations) -> dict[str, np.ndarray]:
+    return {_table_name(group, key): part for key, part in parts.items()} if isinstance(parts, dict) else {group: parts}
 
 
 def rows_in_a_block(tables: Mapping[str, Table]) -> int:
@@ -151,9 +152,9 @@ def _transitions(buffer: ReplayBuffer, rows: np.ndarray, envs: np.ndarray) -> di
     indices = rows * buffer.n_envs + envs
     steps = {"actions": buffer.actions, "rewards": buffer.rewards, "dones": buffer.dones, "timeouts": buffer.timeouts}
     return (
-        named("observations", buffer.storage.read(indices))
-        | named("next_observations", buffer.storage.read_next(indices))
-        | {name: array[rows, envs] for name, array in (steps | named("columns", buffer.columns)).items()}
+        _named("observations", buffer.storage.read(indices))
+        | _named("next_observations", buffer.storage.read_next(indices))
+        | {name: array[rows, envs] for name, array in (steps | _named("columns", buffer.columns)).items()}
     )
 
 
@@ -193,24 +194,20 @@ def _read(datasets: Mapping[str, h5py.Dataset], taken: Sequence[list[Segment]], 
 def _add(buffer: ReplayBuffer, block: Block, counts: np.ndarray) -> None:
     """Give env e the first `counts[e]` rows of its column."""
     space = buffer.observation_space
-    keys = {key: key for key in space.spaces} if isinstance(space, spaces.Dict) else None
-    groups = [named(group, keys) for group in ("observations", "next_observations")]
-    columns = {
-        key: name for name, key in named("columns", {key: key for key in buffer.columns}).items() if name in block
-    }
+    keys = space.keys() if isinstance(space, spaces.Dict) else ()
+    groups = {group: {key: _table_name(group, key) for key in keys} for group in ("observations", "next_observations")}
+    columns = {key: name for key in buffer.columns if (name := _table_name("columns", key)) in block}
     for row in range(len(block["rewards"])):
         envs = None if row < counts.min() else np.flatnonzero(counts > row)
         step = {name: rows[row] if envs is None else rows[row, envs] for name, rows in block.items()}
-        obs, next_obs = (_observations(step, names) for names in groups)
+        obs, next_obs = (_observations(step, group, names) for group, names in groups.items())
         infos = [{"TimeLimit.truncated": timeout} for timeout in step["timeouts"].tolist()]
         extras = {key: step[name] for key, name in columns.items()}
         buffer.add(obs, next_obs, step["actions"], step["rewards"], step["dones"], infos, envs, **extras)
 
 
-def _observations(step: Block, keys_by_name: Mapping[str, Any]) -> Observations:
-    """The key of an observation that is not a Dict is None."""
-    parts = {key: step[name] for name, key in keys_by_name.items()}
-    return parts.get(None, parts)
+def _observations(step: Block, group: str, names_by_key: Mapping[str, str]) -> Observations:
+    return {key: step[name] for key, name in names_by_key.items()} if names_by_key else step[group]
 
 
 def _checked_envs(file: h5py.File, buffer: ReplayBuffer, task_names: Sequence[str]) -> tuple[list[int], np.ndarray]:

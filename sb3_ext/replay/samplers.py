@@ -16,6 +16,7 @@ from sb3_ext.replay.kernels import EnvGroups, SumTrees
 from sb3_ext.rules.randomness import global_generator
 from sb3_ext.rules.schedules import Clocks, parse_schedule
 from sb3_ext.rules.validation import Choice, NonNegative, Positive, Probability, construct, split_choice, validated
+from sb3_ext.storage.snapshots import State
 
 
 class Extent(NamedTuple):
@@ -79,7 +80,7 @@ class Sampler:
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_groups"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         vars(self).update(state)
         if "env_groups" in state:
             self.assign_groups(state["env_groups"])

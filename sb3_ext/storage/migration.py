@@ -43,6 +43,9 @@ def read_checkpoint(snapshot: Snapshot, device: torch.device | str = "cpu") -> S
 
 def _upgrade_format_1(sections: State) -> None:
     attributes, explorer = sections["attributes"]["values"], sections.pop("explorer")
+    identity, n_tasks = sections["identity"], len(attributes.get("_task_episodes", ()))
+    # The envs had the tasks in turn.
+    identity["task of each env"] = [env % n_tasks for env in range(identity["number of envs"])] if n_tasks > 1 else None
     sections["model"] = _take_model_fields(attributes, explorer) if "sb3_ext_format" in attributes else None
     wrappers = [wrapper for episode in sections["envs"] or () for wrapper in episode.get("wrappers", ())]
     for part in (*wrappers, *sections["others"].values()):
