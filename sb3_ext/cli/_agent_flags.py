@@ -9,7 +9,7 @@ from sb3_ext.cli._flag_kinds import ENV_MODULES, PAIRS, number
 from sb3_ext.errors import InputError
 
 if TYPE_CHECKING:
-    from sb3_ext.loading.loader import StoredAgent
+    from sb3_ext.loading.agent import StoredAgent
     from sb3_ext.runs.playback import Playback
 
 SOURCE_HELP = "a run folder (ours or the RL Zoo's), a model's .zip, or hf://owner/name"
@@ -59,7 +59,7 @@ def add_play_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def stored_agent(args: argparse.Namespace, to_play: bool) -> "StoredAgent":
-    from sb3_ext.loading.loader import open_agent
+    from sb3_ext.loading.agent import open_agent
     from sb3_ext.storage.model_zip import SCHEDULED_KEYS
 
     unused = dict.fromkeys(SCHEDULED_KEYS if to_play else ())  # so a missing one is not worth a notice
@@ -92,7 +92,7 @@ def has_screen() -> bool:
 
 def video_rendering(args: argparse.Namespace) -> dict[str, str]:
     """The env's arguments for `--video`, if it is given."""
-    from sb3_ext.runs.video import SUFFIXES
+    from sb3_ext.runs.playback import SUFFIXES
 
     if not args.video:
         if args.fps:

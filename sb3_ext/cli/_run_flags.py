@@ -89,9 +89,8 @@ def config_from_arguments(args: argparse.Namespace, for_study: bool = True) -> "
 
 def _agents_missing_modules(args: argparse.Namespace) -> list[str]:
     """Those that the agent of `-i` got its env from, and that this command does not name."""
-    from sb3_ext.loading.layout import locate
-    from sb3_ext.loading.own_code import env_modules
-    from sb3_ext.loading.stored_run import read_run
+    from sb3_ext.loading.files import locate, read_run
+    from sb3_ext.loading.trust import env_modules
 
     modules = env_modules(read_run(locate(args.trained_agent))) if args.trained_agent else []
     return [module for module in modules if module not in args.gym_packages]
@@ -135,8 +134,7 @@ def train_and_report(run: "Run", **train_arguments: Any) -> int:
 
 def _resume_hint(run: "Run") -> str:
     from sb3_ext.processes.ranks import n_ranks
-    from sb3_ext.runs.ranks import resume_command
-    from sb3_ext.runs.saved_runs import needs_trust
+    from sb3_ext.runs.resuming import needs_trust, resume_command
 
     if not run.config.settings.checkpoints:
         return ""

@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from sb3_ext.runs.video import recorded
+    from sb3_ext.runs.playback import recorded
 
     _find_run(args)
     if args.reward_log and any(Path(args.reward_log).glob("*/args.yml")):
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _find_run(args: argparse.Namespace) -> None:
     from sb3_ext.errors import notice
-    from sb3_ext.loading.layout import find_run
+    from sb3_ext.loading.files import find_run
 
     for flag in ("norm_reward", "custom_objects"):
         if getattr(args, flag):

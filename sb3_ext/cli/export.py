@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
             print("\n".join(f"Wrote {path}" for path in export_stock(stored, out)))
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from error
-    _say_what_it_observes(stored.surroundings.run.config.get("language"))
+    _say_what_it_observes(stored.run.config.get("language"))
     return 0
 
 

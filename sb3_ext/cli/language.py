@@ -105,7 +105,7 @@ def _trace(args: argparse.Namespace) -> None:
     example:
       sb3-ext language trace logs/ppo/MiniGrid-UnlockPickup-v0_1 --video episode.gif
     """
-    from sb3_ext.runs.trace import trace_episode
+    from sb3_ext.runs.playback import trace_episode
 
     if args.video:
         _check_output(args.video, is_folder=False)
@@ -208,7 +208,7 @@ def _demos(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from sb3_ext.language.demos import play_episodes
-    from sb3_ext.runs.demonstrators import demonstrator
+    from sb3_ext.runs.playback import demonstrator
 
     _check_output(args.out, is_folder=False)
     venv, act = demonstrator(args.env, args.env_kwargs, args.agent, args.trust, args.seed)

@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sb3_ext.processes.ranks import is_first_rank
+    from sb3_ext.runs.resuming import open_to_resume
     from sb3_ext.runs.run import Run
-    from sb3_ext.runs.saved_runs import open_to_resume
     from sb3_ext.runs.tracker import recorded_tracking
 
     folder = open_to_resume(args.run)

@@ -78,8 +78,7 @@ def _config(args: argparse.Namespace) -> "RunConfig":
 def _point_to_resume(trained_agent: str) -> None:
     """Who starts from a model in the middle of a run may have meant to continue that run."""
     from sb3_ext.errors import notice
-    from sb3_ext.runs.ranks import resume_command
-    from sb3_ext.runs.saved_runs import resumable_run_around
+    from sb3_ext.runs.resuming import resumable_run_around, resume_command
 
     source = Path(trained_agent)
     run = resumable_run_around(source / "checkpoints" if source.is_dir() else source) if trained_agent else None

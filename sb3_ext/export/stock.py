@@ -1,4 +1,4 @@
-"""An agent as today's stock SB3 or sb3-contrib would have saved it, with no trace of this package or of gym."""
+"""Writes an agent as today's stock SB3 or sb3-contrib would have saved it, with no trace of this package or of gym."""
 
 import pickle
 from pathlib import Path
@@ -10,7 +10,7 @@ from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_ext.config.registry import keyword_parameters
 from sb3_ext.errors import InputError, notice
-from sb3_ext.loading.loader import StoredAgent
+from sb3_ext.loading.agent import StoredAgent
 from sb3_ext.rules.schedules import Clocks, Constant, ProgressSchedule, as_sb3_line, parse_schedule
 from sb3_ext.storage.atomic import atomic_write
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS
@@ -19,7 +19,7 @@ _ALWAYS_KEPT = {"observation_space", "action_space", "n_envs"}
 
 
 def export_stock(stored: StoredAgent, path: Path) -> list[Path]:
-    """Returns the files written: the zip, and the statistics if the agent has any."""
+    """Write the agent to `path`. Return the files written: the zip, and the statistics if the agent has any."""
     stored.adopt_todays_bounds()
     agent = stored.restore_to_play("cpu")
     model = agent.model
@@ -32,7 +32,9 @@ def export_stock(stored: StoredAgent, path: Path) -> list[Path]:
     state_dicts, variables = model._get_torch_save_params()
     parameters = model.get_parameters()
     parameters = {name: parameters[name] for name in state_dicts if name != "target_networks"}
-    _use_average(model, parameters["policy"])
+    if (average := averaged_network(model)) is not None:
+        owner = "q_net" if hasattr(model, "q_net") else "actor"
+        parameters["policy"].update({f"{owner}.{key}": value for key, value in average.state_dict().items()})
     with atomic_write(path) as file:
         save_to_zip_file(file, attributes, parameters, {name: getattr(model, name) for name in variables})
 
@@ -48,16 +50,22 @@ def export_stock(stored: StoredAgent, path: Path) -> list[Path]:
     return [path, statistics]
 
 
-def _is_ours(cls: Any) -> bool:
+def averaged_network(model: BaseAlgorithm) -> Any:
+    """Give the network that acts in the online one's place under `evaluation_tau`, or None."""
+    return getattr(getattr(model, "target_networks", None), "evaluation_network", None)
+
+
+def _is_ours(cls: object) -> bool:
     return isinstance(cls, type) and cls.__module__.startswith("sb3_ext.")
 
 
 def _stock_class(cls: type) -> type:
-    """`cls`, or the class that it extends if it is one of ours."""
+    """Give `cls`, or the class that it extends if it is one of ours."""
     return next(base for base in cls.__mro__ if not _is_ours(base))
 
 
-def _stock_attributes(model: BaseAlgorithm, stock: type, saved: dict[str, Any]) -> dict[str, Any]:
+def _stock_attributes(model: BaseAlgorithm, stock: type, saved: dict[str, object]) -> dict[str, object]:
+    """Keep the saved attributes that the `stock` class has too, and say which options are lost."""
     policy = _stock_class(model.policy_class)
     blank = stock(policy, None, _init_setup_model=False)
     names = (vars(blank).keys() | _ALWAYS_KEPT) & saved.keys()
@@ -75,7 +83,8 @@ def _stock_attributes(model: BaseAlgorithm, stock: type, saved: dict[str, Any]) 
     return attributes
 
 
-def _stock_schedule(name: str, value: Any, model: BaseAlgorithm) -> Any:
+def _stock_schedule(name: str, value: object, model: BaseAlgorithm) -> object:
+    """Give a schedule as a number or a line, which are what stock SB3 can unpickle."""
     value = value.value_schedule if isinstance(value, FloatSchedule) else value
     spec = value.spec if isinstance(value, ProgressSchedule) else value
     if not isinstance(spec, str | dict):
@@ -88,11 +97,3 @@ def _stock_schedule(name: str, value: Any, model: BaseAlgorithm) -> Any:
     last = float(schedule(Clocks(model.num_timesteps, model._n_updates, model._episode_num, progress)))
     notice(f"stock Stable-Baselines3 has no such schedule, so {name} is its last value, {last:g}")
     return last
-
-
-def _use_average(model: Any, weights: dict[str, Any]) -> None:
-    """With `evaluation_tau` it is the averaged network that acts."""
-    average = getattr(getattr(model, "target_networks", None), "evaluation_network", None)
-    if average is not None:
-        owner = "q_net" if hasattr(model, "q_net") else "actor"
-        weights.update({f"{owner}.{key}": value for key, value in average.state_dict().items()})

@@ -10,7 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_ext.callbacks.periodic import LightCallback
 from sb3_ext.config import RunConfig
 from sb3_ext.envs.subprocess_env import Reaper, deaf_to_signals
-from sb3_ext.runs.models import training_env
+from sb3_ext.runs.building import training_env
 
 
 class CandidateWorkers(LightCallback):

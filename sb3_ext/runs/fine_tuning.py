@@ -1,4 +1,4 @@
-"""The config of a run that starts from a trained agent (`train -i`).
+"""Fits the config of a run to the trained agent that it starts from (`train -i`).
 
 Whatever shapes the network or its input is the agent's, and the entry decides how it learns. A value of the entry that
 conflicts with the agent is replaced, with a notice. An override that does is refused.
@@ -22,11 +22,10 @@ from sb3_ext.config.recipe import Call, LanguageConfig, Normalization
 from sb3_ext.config.registry import LIBRARIES, algorithm_name, import_class, keyword_parameters, resolve_names
 from sb3_ext.errors import InputError, OptionError, notice
 from sb3_ext.language.events import event_set
-from sb3_ext.loading.loader import StoredAgent, open_agent, was_normalized
-from sb3_ext.loading.own_code import with_python_objects
-from sb3_ext.loading.successors import AS_BEFORE, successor_of
-from sb3_ext.loading.training import PLAIN_NETWORK, network_options
-from sb3_ext.loading.trust import restricted_imports, vet_run
+from sb3_ext.loading.agent import StoredAgent, open_agent, was_normalized
+from sb3_ext.loading.models import PLAIN_NETWORK, network_options
+from sb3_ext.loading.trust import restricted_imports, vet_run, with_python_objects
+from sb3_ext.loading.upgrades import AS_BEFORE, successor_of
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS
 
 _OBSERVATION_NORMALIZATION = ("norm_obs", "clip_obs", "epsilon", "norm_obs_keys")
@@ -42,11 +41,11 @@ _NEUTRAL_WRAPPERS = {
 
 
 def fitted_to_agent(config: RunConfig) -> RunConfig:
-    """`config` with the network and the input of its `trained_agent`, if it has one."""
+    """Give `config` the network and the input of its `trained_agent`, if it has one."""
     settings = config.settings
     if not settings.trained_agent:
         return config
-    agent = open_agent(settings.trained_agent, False, None, config.algo, settings.trust, dict.fromkeys(SCHEDULED_KEYS))
+    agent = open_agent(settings.trained_agent, False, None, config.algo, settings.trust, SCHEDULED_KEYS)
     fitting = _Fitting(config, agent)
     with config.located():
         fitting.take_network_options()
@@ -59,7 +58,7 @@ def fitted_to_agent(config: RunConfig) -> RunConfig:
 
 
 def with_agents_settings_pinned(config: RunConfig) -> RunConfig:
-    """For a study, which must not search what the agent decides."""
+    """Fit the config of a study, and pin what the agent decides, so that it is not searched."""
     if not config.settings.trained_agent:
         return config
     config = fitted_to_agent(config)
@@ -69,11 +68,13 @@ def with_agents_settings_pinned(config: RunConfig) -> RunConfig:
     return replace(config, pinned=config.pinned | {"policy", *PLAIN_NETWORK, *of_policy, *of_input})
 
 
-def overrides_to_repeat(config: RunConfig) -> dict[str, Any]:
-    """The overrides of a fitted `config` that would give way to the agent's values, were they read from a file."""
+def overrides_to_repeat(config: RunConfig) -> dict[str, object]:
+    """Give the overrides of a fitted `config` that would give way to the agent's values, were they read from a file."""
     asked, pinned = config.recipe.normalize or _NO_NORMALIZATION, config.pinned
     of_rewards = _normalization_overrides(asked, pinned).items()
-    values = {f"normalize.{name}": value for name, value in of_rewards if name in _REWARD_NORMALIZATION}
+    values: dict[str, object] = {
+        f"normalize.{name}": value for name, value in of_rewards if name in _REWARD_NORMALIZATION
+    }
     if values and not asked.norm_obs:  # which is otherwise on, once `normalize` has any setting
         values["normalize.norm_obs"] = False
     if "exploration_initial_eps" in pinned and config.hyperparams.get("exploration_initial_eps") == 1:
@@ -81,7 +82,8 @@ def overrides_to_repeat(config: RunConfig) -> dict[str, Any]:
     return values | ({"env_kwargs": config.recipe.env_kwargs} if "env_kwargs" in pinned else {})
 
 
-def epsilon_starts_at_one(algorithm: type[BaseAlgorithm], entry: Mapping[str, Any]) -> bool:
+def epsilon_starts_at_one(algorithm: type[BaseAlgorithm], entry: Mapping[str, object]) -> bool:
+    """Tell whether `entry` explores by an epsilon that starts at 1, as it does by default."""
     if "exploration_initial_eps" not in keyword_parameters(algorithm):
         return False
     name, has_epsilon = algorithm_name(algorithm), any(key.startswith("exploration_") for key in entry)
@@ -95,17 +97,12 @@ class _Fitting:
 
     def __init__(self, config: RunConfig, agent: StoredAgent) -> None:
         self._config, self._agent, self._trust = config, agent, config.settings.trust
-        self._run, self._saved = agent.surroundings.run, agent.saved
+        self._run, self._saved = agent.run, agent.saved
         self.entry = dict(config.hyperparams)
         self.replaced: list[str] = []
 
-    def _is_override(self, key: str) -> bool:
-        pins = (f"{pinned}." for pinned in self._config.pinned)
-        is_pinned = any(pin.startswith(f"{key}.") or f"{key}.".startswith(pin) for pin in pins)
-        return is_pinned and key.partition(".")[0] in self._config.hyperparams
-
-    def _conflict(self, key: str, agents_value: Any) -> None:
-        """The entry's `key` is not the agent's."""
+    def _conflict(self, key: str, agents_value: object) -> None:
+        """Note that the entry's `key` is replaced by the agent's, or refuse it if it is an override."""
         if self._is_override(key):
             raise OptionError(
                 key,
@@ -114,7 +111,18 @@ class _Fitting:
             )
         self.replaced.append(key)
 
+    def _is_override(self, key: str) -> bool:
+        pins = (f"{pinned}." for pinned in self._config.pinned)
+        is_pinned = any(pin.startswith(f"{key}.") or f"{key}.".startswith(pin) for pin in pins)
+        return is_pinned and key.partition(".")[0] in self._config.hyperparams
+
+    def _stored(self, key: str) -> dict[str, Any]:
+        return {key: self._run.config.get(key)}
+
+    # The network
+
     def take_network_options(self) -> None:
+        """Take the options that shape the network, such as `dueling`, and those that say how it acts."""
         algorithm, entry = self._config.algorithm, self.entry
         options = network_options(self._saved, algorithm, self._trust, entry)
         is_preset = algorithm_name(algorithm) in ("rainbow", "bootstrapped_dqn")  # whose defaults are not plain
@@ -129,10 +137,10 @@ class _Fitting:
         if "n_heads" in options:
             self._drop_what_needs_another_network(options)
 
-    def _drop_what_needs_another_network(self, options: Mapping[str, Any]) -> None:
+    def _drop_what_needs_another_network(self, options: Mapping[str, object]) -> None:
         entry, name = self.entry, algorithm_name(self._config.algorithm)
         exploration = _settings(entry.get("exploration", "thompson" if name == "bootstrapped_dqn" else "")).get("type")
-        instead: dict[str, Any] = {}
+        instead: dict[str, object] = {}
         if options["n_heads"] == 1:
             if "head_aggregation" in entry:
                 instead["head_aggregation"] = "mean"
@@ -146,6 +154,7 @@ class _Fitting:
         entry.update({key: value for key, value in instead.items() if not self._is_override(key)})
 
     def take_policy(self) -> None:
+        """Take the policy's class and its arguments."""
         policy, kwargs = self._saved.attributes["policy_class"], self._saved.attributes["policy_kwargs"]
         given, aliases = constructor_arguments(self._config, None), self._config.algorithm.policy_aliases
         if "policy" in self.entry and aliases.get(given["policy"], given["policy"]).__name__ != policy.__name__:
@@ -161,7 +170,7 @@ class _Fitting:
         self.entry.pop("policy_kwargs", None)
         self.entry |= {"policy_kwargs": recorded} if recorded else {}
 
-    def _policy_argument(self, name: str) -> Any:
+    def _policy_argument(self, name: str) -> object:
         attributes = self._saved.attributes
         if attributes["policy_kwargs"].get(name) is not None:
             return attributes["policy_kwargs"][name]
@@ -170,18 +179,28 @@ class _Fitting:
         return getattr(keyword_parameters(attributes["policy_class"]).get(name), "default", None)
 
     def _can_record(self, name: str) -> bool:
-        """Whether the policy's argument reads back from YAML with no import that needs trust."""
+        """Tell whether the policy's argument reads back from YAML with no import that needs trust."""
         argument = plain({name: self._saved.attributes["policy_kwargs"][name]})
         with suppress(InputError), restricted_imports(trust=False):
             resolve_names(argument)
             return PYTHON_OBJECT not in str(argument)
         return False
 
+    def keep_exploration_low(self) -> None:
+        """Start epsilon at its final value, if it would start at 1 and have the agent act at random."""
+        entry, algorithm = self.entry, self._config.algorithm
+        if epsilon_starts_at_one(algorithm, entry) and not self._is_override("exploration_initial_eps"):
+            default = keyword_parameters(algorithm)["exploration_final_eps"].default
+            entry["exploration_initial_eps"] = entry.get("exploration_final_eps", default)
+
+    # Its input
+
     def take_input(self) -> None:
+        """Take whatever stands between the env and the network."""
         self._take_normalization()
         if not self._run.config:  # a bare zip says nothing more, and the entry's spaces are checked against its own
             return
-        if (frames := self._agent.surroundings.frame_stack) != (self._config.recipe.frame_stack or 1):
+        if (frames := self._agent.pipeline.frame_stack) != (self._config.recipe.frame_stack or 1):
             self._conflict("frame_stack", frames)
             self.entry["frame_stack"] = frames if frames > 1 else None
         self._take_plan()
@@ -192,7 +211,8 @@ class _Fitting:
         self._take_env_kwargs()
 
     def _take_normalization(self) -> None:
-        normalizer, asked = self._agent.surroundings.normalizer, self._config.recipe.normalize
+        """Take the agent's normalisation of observations. That of rewards is the agent's unless it is overridden."""
+        normalizer, asked = self._agent.pipeline.normalizer, self._config.recipe.normalize
         if normalizer is None and not self._run.config and was_normalized(self._saved):
             return  # its statistics are lost, and the entry may gather new ones
         agents = _NO_NORMALIZATION.model_dump(include={"norm_obs", "norm_reward"})
@@ -215,7 +235,7 @@ class _Fitting:
             self.entry["normalize"] = {name: chosen[name] for name in ("norm_obs", "norm_reward")} | settings
 
     def _take_plan(self) -> None:
-        """The agent observes its place in its plan. What is paid for progress is the entry's to change."""
+        """Take the plan, since the agent observes its place in it. What is paid for progress is the entry's."""
         stored, own = _instruction_settings(self._stored("language")), _instruction_settings(self.entry)
         agents = {key: stored[key] for key in _OBSERVED_OF_AN_INSTRUCTION if key in stored}
         if plain(agents) == plain({key: own[key] for key in _OBSERVED_OF_AN_INSTRUCTION if key in own}):
@@ -226,7 +246,7 @@ class _Fitting:
         if stored and plain(stored["events"]) != plain(own.get("events")):
             with restricted_imports(self._trust):
                 event_set(stored["events"])
-        vet_run({"language": stored}, "", None, self._trust)
+        vet_run({"language": stored}, self._trust)
         paid = {key: value for key, value in own.items() if key not in _OBSERVED_OF_AN_INSTRUCTION}
         self.entry["language"] = stored | paid if stored else None
 
@@ -246,53 +266,53 @@ class _Fitting:
             self.entry["tasks"] = {name: tasks[name].model_dump(exclude_defaults=True) for name in names}
 
     def _take_wrappers(self, key: str) -> None:
-        """Rewards are the entry's to change. So are its own wrappers, of which we cannot tell what they change."""
+        """Take the wrappers that shape the agent's input.
+
+        Rewards are the entry's to change. So are its own wrappers, of which we cannot tell what they change.
+        """
         stored = self._stored(key)
-        agents = [call for part in (self._as_before(), stored) for call in getattr(EnvRecipe.from_entry("", part), key)]
-        own: list[Call] = getattr(self._config.recipe, key)
-        needed = [call for call in agents if not self._is_neutral(call, own)]
-        if _described(needed) == _described([call for call in own if not self._is_neutral(call, own)]):
+        agents, own = _wrappers(self._as_before(), key) + _wrappers(stored, key), getattr(self._config.recipe, key)
+        needed = self._not_neutral(agents, own)
+        if _described(needed) == _described(self._not_neutral(own, own)):
             return
         inputs, own_inputs = ([call for call in calls if self._shapes_input(call, own)] for calls in (agents, own))
         if key in self.entry and _described(inputs) == _described(own_inputs):
-            if missing := [str(call.target) for call in needed if _described([call])[0] not in _described(own)]:
+            if missing := [str(call.target) for call in _without(needed, own)]:
                 notice(f"{self._saved.name} was trained in {', '.join(missing)}, which the entry's {key} lacks")
             return
         self._conflict(key, _as_entry(needed))
         if PYTHON_OBJECT in str(stored):
-            live = EnvRecipe.from_entry("", with_python_objects(stored, self._run, self._trust))
-            needed = [call for call in getattr(live, key) if not self._is_neutral(call, own)]
+            needed = self._not_neutral(_wrappers(with_python_objects(stored, self._run, self._trust), key), own)
         with restricted_imports(self._trust):
-            new = [call for call in needed if _described([call])[0] not in _described(own)]
-            vet_run({key: _as_entry(new)}, "", None, self._trust)
+            new = _without(needed, own)
+            vet_run({key: _as_entry(new)}, self._trust)
             instantiable(new)
-        extra = [call for call in own if call not in own_inputs and _described([call])[0] not in _described(needed)]
+        extra = [call for call in _without(own, needed) if call not in own_inputs]
         self.entry[key] = _as_entry([*needed, *extra])
 
     def _wrapper_class(self, call: Call, own: list[Call]) -> type:
-        """`object` for a factory, and for a class that only the agent names and that is not to be imported."""
+        """Give a wrapper's class, or `object` for a factory and for a class of the agent's that may not be imported."""
         target = call.target
         with suppress(InputError), restricted_imports(self._trust or any(target == each.target for each in own)):
             target = import_class(target) if isinstance(target, str) else target
         return target if isinstance(target, type) else object
 
-    def _is_neutral(self, call: Call, own: list[Call]) -> bool:
-        wrapper = self._wrapper_class(call, own)
-        return issubclass(wrapper, gymnasium.RewardWrapper) or wrapper.__name__ in _NEUTRAL_WRAPPERS
+    def _not_neutral(self, calls: list[Call], own: list[Call]) -> list[Call]:
+        return [call for call in calls if not _is_neutral(self._wrapper_class(call, own))]
 
     def _shapes_input(self, call: Call, own: list[Call]) -> bool:
         wrapper = self._wrapper_class(call, own)
         is_of_a_library = wrapper.__module__.partition(".")[0] in _WRAPPER_LIBRARIES
         transforms = issubclass(wrapper, gymnasium.ObservationWrapper | gymnasium.ActionWrapper)
-        return transforms or (is_of_a_library and not self._is_neutral(call, own))
+        return transforms or (is_of_a_library and not _is_neutral(wrapper))
 
     def _as_before(self) -> dict[str, Any]:
-        """What gives the successor of the agent's retired env the observations that the agent knew."""
+        """Give the entry under which the successor of the agent's retired env observes what the agent knew."""
         env_id = bare_id(self._config.env)
         return AS_BEFORE.get(env_id, {}) if successor_of(bare_id(str(self._run.env_id))) == env_id else {}
 
     def _take_env_kwargs(self) -> None:
-        """On the agent's own env, the arguments that the entry leaves unsaid. `--env-kwargs` replaces them all."""
+        """On the agent's own env, take the arguments that the entry leaves unsaid. `--env-kwargs` replaces them all."""
         trained_on = bare_id(str(self._run.env_id))
         is_same_env = bare_id(self._config.env) in (trained_on, successor_of(trained_on))
         if "env_kwargs" in self._config.pinned or not is_same_env:
@@ -301,21 +321,11 @@ class _Fitting:
         agents = self._as_before().get("env_kwargs", {}) | stored
         if unsaid := {name: value for name, value in agents.items() if name not in own}:
             taken = with_python_objects({"env_kwargs": unsaid}, self._run, self._trust)
-            vet_run(taken | {"env_backend": self._config.recipe.env_backend}, "", None, self._trust)
+            vet_run(taken | {"env_backend": self._config.recipe.env_backend}, self._trust)
             with restricted_imports(self._trust):
                 resolve_names(taken)
             self.entry["env_kwargs"] = taken["env_kwargs"] | own
             self.replaced += [f"env_kwargs.{name}" for name in unsaid]
-
-    def _stored(self, key: str) -> dict[str, Any]:
-        return {key: self._run.config.get(key)}
-
-    def keep_exploration_low(self) -> None:
-        """An epsilon that starts at 1 would have the agent act at random, so it starts at its final value."""
-        entry, algorithm = self.entry, self._config.algorithm
-        if epsilon_starts_at_one(algorithm, entry) and not self._is_override("exploration_initial_eps"):
-            default = keyword_parameters(algorithm)["exploration_final_eps"].default
-            entry["exploration_initial_eps"] = entry.get("exploration_final_eps", default)
 
 
 def _normalization_overrides(wanted: Normalization, pinned: frozenset[str]) -> dict[str, Any]:
@@ -326,13 +336,13 @@ def _normalization_overrides(wanted: Normalization, pinned: frozenset[str]) -> d
     }
 
 
-def _settings(choice: Any) -> dict[str, Any]:
-    """A choice that is given by its name alone is one with no other settings."""
+def _settings(choice: object) -> dict[str, object]:
+    """Spell a choice out as a mapping. One that is given by its name alone has no other settings."""
     return dict(choice) if isinstance(choice, Mapping) else {"type": choice}
 
 
-def _same_argument(given: Any, agents: Any) -> bool:
-    """A `net_arch` that is one list gives those layers to each network."""
+def _same_argument(given: object, agents: object) -> bool:
+    """Compare two arguments of a policy. A `net_arch` that is one list gives those layers to each network."""
     given, agents = plain(given), plain(agents)
     for layers, by_network in ((given, agents), (agents, given)):
         if isinstance(layers, list) and isinstance(by_network, dict):
@@ -340,16 +350,29 @@ def _same_argument(given: Any, agents: Any) -> bool:
     return given == agents
 
 
-def _instruction_settings(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """The entry's `language`, if that follows a plan."""
+def _instruction_settings(entry: Mapping[str, object]) -> dict[str, Any]:
+    """Give the entry's `language`, if that follows a plan."""
     language = entry.get("language")
     return language if isinstance(language, dict) and "events" in language else {}
 
 
-def _described(calls: list[Call]) -> list[tuple[str, Any]]:
-    """To compare wrappers, whichever of its import paths names each."""
+def _wrappers(entry: Mapping[str, object], key: str) -> list[Call]:
+    return getattr(EnvRecipe.from_entry("", entry), key)
+
+
+def _is_neutral(wrapper: type) -> bool:
+    """Tell whether a wrapper leaves observations and actions as they are."""
+    return issubclass(wrapper, gymnasium.RewardWrapper) or wrapper.__name__ in _NEUTRAL_WRAPPERS
+
+
+def _described(calls: list[Call]) -> list[tuple[str, object]]:
+    """Describe wrappers so that they compare equal whichever of its import paths names each."""
     return [(re.split("[.:]", plain(call.target))[-1], plain(call.kwargs)) for call in calls]
 
 
-def _as_entry(calls: list[Call]) -> list[Any]:
+def _without(calls: list[Call], others: list[Call]) -> list[Call]:
+    return [call for call in calls if _described([call])[0] not in _described(others)]
+
+
+def _as_entry(calls: list[Call]) -> list[object]:
     return [{call.target: call.kwargs} if call.kwargs else call.target for call in calls]

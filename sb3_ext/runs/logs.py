@@ -1,4 +1,4 @@
-"""What a run writes as it trains: the metrics file, the monitor files, TensorBoard and the console."""
+"""Writes and shows a run's logs as it trains: the metrics and monitor files, TensorBoard, and the console."""
 
 import csv
 import json
@@ -7,29 +7,68 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from inspect import signature
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from rich import progress
+from rich.console import Console
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, TensorBoardOutputFormat
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.callbacks.periodic import EverySteps
+from sb3_ext.config import RunConfig
 from sb3_ext.errors import InputError
-from sb3_ext.storage.run_folder import RunFolder
+from sb3_ext.runs.progress_plot import ProgressPlot
+from sb3_ext.storage.run_folder import RunFolder, env_folder_name, reserve_numbered
 
 Excluded = dict[str, tuple[str, ...]]
 
+_SECONDS_BETWEEN_TABLES = 5.0
+_SECONDS_BETWEEN_BARS = 0.2
+_STEPS_BETWEEN_BARS = 32
+_BAR_LABELS = {"rollout/ep_rew_mean": "return", "eval/score": "evaluation"}
+
+
+def displays(config: RunConfig, folder: RunFolder, budget: int, stride: int) -> list[KVWriter]:
+    """Make the writers that show a run's logs, as its flags ask. `stride` is the env steps of one vector step."""
+    settings, name = config.settings, f"{config.algo} on {config.env}"
+    writers: list[KVWriter] = [ProgressPlot(folder, name, list(config.recipe.tasks), budget)]
+    if settings.tensorboard_log:
+        writers.append(TensorBoardWriter(_tensorboard_folder(config, folder)))
+    has_bar = settings.progress or (settings.verbose > 0 and sys.stderr.isatty())
+    if has_bar:
+        writers.append(ProgressBar(name, budget, stride))
+    if settings.verbose > 1 or (settings.verbose == 1 and settings.log_interval > 0):
+        writers.append(ConsoleWriter(seconds=0))
+    elif settings.verbose == 1 and not has_bar:
+        writers.append(ConsoleWriter(_SECONDS_BETWEEN_TABLES))
+    return writers
+
+
+def log_interval(config: RunConfig, model: BaseAlgorithm) -> int | None:
+    """Give the `log_interval` for `learn`. The flag's -1 is the algorithm's default, and -2 is no logs."""
+    interval = config.settings.log_interval
+    if interval == -1:
+        return getattr(signature(model.learn).parameters.get("log_interval"), "default", 1)
+    return interval if interval > 0 else None
+
+
+# Files
+
 
 class MetricsWriter(KVWriter):
-    """One JSON object for each dump: `step`, then every number and text that was logged. NaN is written as null."""
+    """Writes one JSON object for each dump: `step`, then every number and text that was logged. NaN becomes null."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("a", encoding="utf-8")
 
-    def write(self, key_values: dict[str, Any], key_excluded: Excluded, step: int = 0) -> None:
-        row: dict[str, Any] = {"step": int(step)}
+    def write(self, key_values: Mapping[str, object], key_excluded: Excluded, step: int = 0) -> None:
+        row: dict[str, object] = {"step": int(step)}
         for key, value in key_values.items():
             if isinstance(value, np.generic) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 0):
                 value = value.item()
@@ -49,10 +88,10 @@ class MonitorFile:
         self._path, self._columns = path.resolve(), columns
         self._file = self._path.open("a", encoding="utf-8", newline="")  # at once, since the folder may be renamed
 
-    def start(self, header: Mapping[str, Any]) -> None:
+    def start(self, header: Mapping[str, object]) -> None:
         self._path.write_text(f"#{json.dumps(header)}\n{','.join(self._columns)}\n", encoding="utf-8")
 
-    def write_row(self, episode: Mapping[str, Any]) -> None:
+    def write_row(self, episode: Mapping[str, object]) -> None:
         csv.writer(self._file, lineterminator="\n").writerow(episode[column] for column in self._columns)
         self._file.flush()
 
@@ -60,7 +99,7 @@ class MonitorFile:
         with suppress(OSError):  # a row that met a full disk has raised already
             self._file.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return MonitorFile, (self._path, self._columns)
 
 
@@ -104,20 +143,77 @@ class LogFiles:
                 os.truncate(path, lengths[path.name])
 
 
+# The console
+
+
 class ConsoleWriter(HumanOutputFormat):
-    """SB3's table, at most once in `seconds`."""
+    """Prints SB3's table, at most once in `seconds`."""
 
     def __init__(self, seconds: float) -> None:
         super().__init__(sys.stdout, max_length=60)
         self._seconds, self._due = seconds, 0.0
 
-    def write(self, key_values: dict[str, Any], key_excluded: Excluded, step: int = 0) -> None:
+    def write(self, key_values: dict[str, object], key_excluded: Excluded, step: int = 0) -> None:
         if monotonic() >= self._due and any("stdout" not in excluded for excluded in key_excluded.values()):
             self._due = monotonic() + self._seconds
             super().write(key_values, key_excluded, step)
 
 
+class ProgressBar(EverySteps, KVWriter):
+    """Shows progress and the latest returns. It is both a callback, which moves it, and a writer, which labels it."""
+
+    def __init__(self, name: str, total: int, stride: int) -> None:
+        super().__init__(_STEPS_BETWEEN_BARS, stride, self._advance)
+        self._total, self._due = total, 0.0
+        self._labels: dict[str, str] = {}
+        # `-P` asks for a bar even where standard error is no terminal.
+        colors: Literal["auto"] | None = "auto" if sys.stderr.isatty() else None
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=None),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.fields[labels]}", markup=False),
+            console=Console(stderr=True, force_terminal=True, force_jupyter=False, color_system=colors, soft_wrap=True),
+            auto_refresh=False,  # a thread would contend with training
+            redirect_stdout=sys.stdout.isatty() and sys.stderr.isatty(),  # so that what is printed goes above the bar
+            redirect_stderr=False,
+        )
+        self._name = name
+
+    def write(self, key_values: Mapping[str, object], key_excluded: Excluded, step: int = 0) -> None:
+        self._labels |= {label: f"{key_values[key]:.4g}" for key, label in _BAR_LABELS.items() if key in key_values}
+
+    def _advance(self) -> None:
+        if monotonic() >= self._due:
+            self._due = monotonic() + _SECONDS_BETWEEN_BARS
+            self._draw()
+
+    def _draw(self) -> None:
+        steps = min(self.model.num_timesteps, self._total)
+        if not self._bar.tasks:  # only now is a resumed run's count known
+            self._bar.add_task(self._name, total=self._total, completed=steps, labels="")
+            self._bar.start()
+        [task] = self._bar.tasks
+        speed = [f"{task.speed:,.0f} step/s"] if task.speed else []
+        labels = ", ".join([*speed, *(f"{label}={value}" for label, value in self._labels.items())])
+        self._bar.update(task.id, completed=steps, labels=labels, refresh=True)
+
+    def _on_training_end(self) -> None:
+        self._draw()
+        self.close()
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+
+# TensorBoard
+
+
 def check_tensorboard() -> None:
+    """Refuse `-tb` before training if TensorBoard is not installed."""
     try:
         import tensorboard  # noqa: F401
     except ImportError as error:
@@ -132,9 +228,24 @@ class TensorBoardWriter(TensorBoardOutputFormat):
         self.writer: Any = None
         self._is_closed = False
 
-    def write(self, key_values: dict[str, Any], key_excluded: Excluded, step: int = 0) -> None:
+    def write(self, key_values: dict[str, object], key_excluded: Excluded, step: int = 0) -> None:
         if self.writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
             self.writer = SummaryWriter(str(self._folder), purge_step=step)
         super().write(key_values, key_excluded, step)
+
+
+def claimed_tensorboard_folder(tensorboard_log: str, folder: RunFolder) -> Path | None:
+    """Give the folder of events that the run's record names, if it names one."""
+    name = folder.read_record().get("tensorboard_run")
+    return Path(tensorboard_log, env_folder_name(folder.env_id), env_folder_name(name)) if name else None
+
+
+def _tensorboard_folder(config: RunConfig, folder: RunFolder) -> Path:
+    root = config.settings.tensorboard_log
+    claimed = claimed_tensorboard_folder(root, folder)
+    if claimed is None:
+        claimed = reserve_numbered(Path(root, env_folder_name(config.env)), config.algorithm.__name__)
+        folder.update_record(tensorboard_run=claimed.name)
+    return claimed

@@ -1,13 +1,17 @@
-"""The one way from a config to a trained model, for a command, a trial, a seed and a resumed run alike."""
+"""The one way from a config to a trained model, for a command, a trial, a seed and a resumed run alike.
+
+`Run` builds the env, the model and the callbacks, and only then claims a folder. `train` connects the logs, the
+evaluations and the checkpoints, lets the model learn, and records the outcome, whatever it is.
+"""
 
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
@@ -15,30 +19,38 @@ from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 
+from sb3_ext.algorithms.ppo import PPO
 from sb3_ext.callbacks.checkpoints import Checkpointer, checkpoints_in
 from sb3_ext.callbacks.divergence import DivergenceGuard
 from sb3_ext.callbacks.periodic import EverySteps, IterationLog
-from sb3_ext.callbacks.shaped_return import ShapedReturnLogger
 from sb3_ext.callbacks.spent_schedules import SpentScheduleWarning
 from sb3_ext.config import RunConfig
-from sb3_ext.config.environments import env_misuse, instantiable
-from sb3_ext.config.recipe import LanguageConfig
-from sb3_ext.config.registry import algorithm_name
+from sb3_ext.config.documents import dump_yaml
+from sb3_ext.config.environments import env_misuse
 from sb3_ext.errors import BrokenEnvError, InputError, NonFiniteError, WorkerError
 from sb3_ext.loading.trust import restricted_imports
-from sb3_ext.processes.ranks import is_first_rank, n_ranks
-from sb3_ext.rules.validation import blamed_on
-from sb3_ext.runs import ranks
+from sb3_ext.processes.ranks import is_first_rank, join_ranks, n_ranks, refuse_ranks
 from sb3_ext.runs.ars_workers import CandidateWorkers
-from sb3_ext.runs.displays import displays, log_interval
-from sb3_ext.runs.evaluation_results import Evaluation
-from sb3_ext.runs.evaluator import Evaluator, OnEvaluation
+from sb3_ext.runs.building import (
+    build_callbacks,
+    build_model,
+    check_replay_flags,
+    fill_replay_buffer,
+    training_env,
+    uses_async_workers,
+)
+from sb3_ext.runs.evaluation import Evaluation, Evaluator, OnEvaluation
 from sb3_ext.runs.fine_tuning import fitted_to_agent
-from sb3_ext.runs.logs import LogFiles, MetricsWriter, check_tensorboard
-from sb3_ext.runs.models import adopt_replay_buffer, build_model, training_env, uses_async_workers
-from sb3_ext.runs.replay_flags import check_replay_flags, preload_replay, save_replay
-from sb3_ext.runs.saved_runs import fine_tuning_command, open_to_resume, refuse_links, saved_config
-from sb3_ext.runs.saving import describe_run, now, reserve_folder, save_model
+from sb3_ext.runs.logs import LogFiles, MetricsWriter, check_tensorboard, displays, log_interval
+from sb3_ext.runs.resuming import (
+    fine_tuning_command,
+    open_to_resume,
+    refuse_links,
+    require_checkpoints,
+    saved_config,
+    warn_of_other_ranks,
+)
+from sb3_ext.runs.saving import describe_run, now, reserve_folder, save_model, save_replay
 from sb3_ext.storage.imports import import_modules
 from sb3_ext.storage.locks import lock_folder
 from sb3_ext.storage.randomness import global_random_state, set_global_random_state
@@ -49,6 +61,8 @@ logger = logging.getLogger("sb3_ext")
 
 @dataclass(frozen=True)
 class RunResult:
+    """What `Run.train` returns. `evaluations` are the periodic ones, each with its step."""
+
     status: str  # "finished", or "stopped" by a callback
     folder: RunFolder
     timesteps: int
@@ -57,27 +71,29 @@ class RunResult:
 
 
 class Run:
-    """Builds the envs and the model, and only then claims a folder: `folder` if given, else the next free one.
+    """One training run, in `folder` if that is given, and else in the next free one.
 
-    `train` may be called once. If it is not, call `close`. Under `torchrun`, every rank must do the same.
+    `train` may be called once. If it is not, call `close`. Under `torchrun`, every rank must do the same: the first has
+    the folder, and the others only learn.
     """
 
     def __init__(self, config: RunConfig, folder: str | Path | RunFolder | None = None) -> None:
         self._is_new = not (isinstance(folder, RunFolder) and checkpoints_in(folder.checkpoints))
+        self.budget = config.n_timesteps
         with ExitStack() as self._resources:
-            with ranks.built_by_all_ranks(config) as self.config, config.located():
+            with _built_by_all_ranks(config) as self.config, config.located():
                 if not isinstance(folder, RunFolder):  # a stored run's config has been fitted already
                     self.config = fitted_to_agent(self.config)
-                self.budget = config.n_timesteps
-                self._build()
-                self.folder = ranks.first_ranks_folder(self._claim(folder) if is_first_rank() else None)
+                self._build_model()
+                self._build_callbacks()
+                self.folder = _first_ranks_folder(self._claim(folder) if is_first_rank() else None)
             if is_first_rank():
                 self.folder.remember_identity()
             self._resources = self._resources.pop_all()
 
     @classmethod
-    def resume(cls, path: str | Path, n_timesteps: int | None = None, trust: bool = False, **settings: Any) -> "Run":
-        """The run in `path`, ready to `train` on from its newest checkpoint, up to `n_timesteps` if that is given."""
+    def resume(cls, path: str | Path, n_timesteps: int | None = None, trust: bool = False, **settings: Any) -> Self:
+        """Open the run in `path`, to `train` on from its newest checkpoint, up to `n_timesteps` if that is given."""
         folder = open_to_resume(path)
         import_modules(named := settings.get("gym_packages", ()))
         refuse_links(folder, trust)
@@ -89,51 +105,86 @@ class Run:
                 resources.callback(lock_folder(folder.path).release)
             with restricted_imports(trust, named):
                 config = saved_config(folder, trust, **settings)
-                has_progress = folder.final_model.exists() or not config.settings.checkpoints
-                if has_progress and not checkpoints_in(folder.checkpoints):
-                    command = fine_tuning_command(folder.path)
-                    raise InputError(f"{path} is without checkpoints. Start a new run from its model with: {command}")
+                require_checkpoints(folder, config)
                 run = cls(config, folder)
             run._resources.push(resources.pop_all())
         run.budget = n_timesteps or budget
         if is_first_rank():
-            ranks.warn_of_other_ranks(folder)
+            warn_of_other_ranks(folder)
             for leftover in folder.path.rglob(".*.partial"):
                 leftover.unlink()
         return run
 
-    def _build(self) -> None:
+    def train(
+        self,
+        callbacks: Iterable[BaseCallback] = (),
+        writers: Iterable[KVWriter] = (),
+        on_evaluation: OnEvaluation | None = None,
+    ) -> RunResult:
+        """Train up to the budget, or until a callback stops the run.
+
+        `writers` get every row of the logs, and are closed. `on_evaluation` stops the run by returning False.
+        """
+        with self._resources:
+            if not is_first_rank():
+                self._learn([*self._callbacks, *callbacks])
+                return RunResult(self._status(), self.folder, self.model.num_timesteps, [], None)
+            self.folder.follow()
+            log_files = LogFiles(self.folder, self._env, self.config.recipe.env_ids, fresh=self._is_new)
+            self._resources.callback(log_files.close)
+            guard = DivergenceGuard()
+            callbacks = [guard, *self._callbacks, *callbacks]
+            callbacks += self._connect_logger(writers)
+            callbacks += self._periodic_callbacks(on_evaluation)
+            callback = self._checkpointed(callbacks, log_files)
+            with self._recording_the_outcome(guard):
+                if self._is_new and self.config.settings.checkpoints:
+                    save_model(self.model, self.folder, self.folder.first_model)
+                self._learn(callback)
+                return self._finish()
+
+    def close(self) -> None:
+        """Close the envs and release the folder. `train` does this itself."""
+        self._resources.close()
+
+    # Building
+
+    def _build_model(self) -> None:
         config, settings = self.config, self.config.settings
         if settings.tensorboard_log:
             check_tensorboard()
         if settings.num_threads > 0:
             torch.set_num_threads(settings.num_threads)
         set_random_seed(settings.seed)  # for envs and wrappers that draw when they are made
-        self._env = training_env(ranks.share_of_one_rank(config))
+        self._env = training_env(_share_of_one_rank(config))
         self._resources.callback(self._env.close)
         self.model = build_model(config, self._env)
         check_replay_flags(self.model, config)
         if self._is_new:  # otherwise the checkpoint has the buffer
-            adopt_replay_buffer(self.model, config)
-            preload_replay(self.model, settings)
+            fill_replay_buffer(self.model, config)
         elif hasattr(self.model, "warm_up_with_policy"):  # the checkpoint says if it does, and no run of 0.1.0 did
             self.model.warm_up_with_policy = False
-        self._callbacks = _configured_callbacks(config)
+
+    def _build_callbacks(self) -> None:
+        config = self.config
+        self._callbacks = build_callbacks(config)
         self._learn_arguments: dict[str, Any] = {}
+        self._stride = self.model.n_envs * n_ranks()  # the env steps between two calls of a callback
         if uses_async_workers(config):
             workers = CandidateWorkers(config, self.model)
             self._resources.callback(workers.close)
             self._callbacks.append(workers)
-            self._learn_arguments["async_eval"] = workers.pool
+            self._learn_arguments["async_eval"], self._stride = workers.pool, config.training.n_envs
         if "use_masking" in signature(self.model.learn).parameters and not self._env.has_attr("action_masks"):
             logger.warning(f"{config.env} has no action_masks(), so every action is allowed.")
             self._learn_arguments["use_masking"] = False
         self._random_state = global_random_state()  # what is drawn between here and `train` must not matter
-        self._evaluator = Evaluator(config, self.model) if settings.eval_freq > 0 and is_first_rank() else None
+        self._evaluator = Evaluator(config, self.model) if config.settings.eval_freq > 0 and is_first_rank() else None
         if self._evaluator:
             self._resources.callback(self._evaluator.close)
 
     def _claim(self, path: str | Path | RunFolder | None) -> RunFolder:
+        """Lock the run's folder and describe the run in it. A resumed run has done both."""
         if isinstance(path, RunFolder):
             return path
         folder = reserve_folder(self.config) if path is None else RunFolder(Path(path), self.config.env)
@@ -144,66 +195,37 @@ class Run:
         describe_run(self.config, folder)
         return folder
 
-    def train(
-        self,
-        callbacks: Iterable[BaseCallback] = (),
-        writers: Iterable[KVWriter] = (),
-        on_evaluation: OnEvaluation | None = None,
-    ) -> RunResult:
-        """`writers` get every row of the logs, and are closed. `on_evaluation` stops the run by returning False."""
-        with self._resources:
-            if not is_first_rank():
-                return self._learn_alongside([*self._callbacks, *callbacks])
-            guard = DivergenceGuard()
-            self.folder.follow()
-            callback = self._connect([guard, *self._callbacks, *callbacks], list(writers), on_evaluation)
-            with self._recording_the_outcome(guard):
-                if self._is_new and self.config.settings.checkpoints:
-                    save_model(self.model, self.folder, self.folder.first_model)
-                set_global_random_state(self._random_state)
-                self.model.learn(self.budget, callback=callback, **self._learn_arguments)
-                return self._finish()
+    # Training
 
-    def _learn_alongside(self, callbacks: list[BaseCallback]) -> RunResult:
-        set_global_random_state(self._random_state)
-        self.model.learn(self.budget, callback=callbacks, **self._learn_arguments)
-        return RunResult(self._status(), self.folder, self.model.num_timesteps, [], None)
-
-    def _status(self) -> str:
-        return "finished" if self.model.num_timesteps >= self.budget else "stopped"
-
-    def close(self) -> None:
-        self._resources.close()
-
-    def _connect(self, callbacks: list[Any], writers: list[Any], on_evaluation: OnEvaluation | None) -> BaseCallback:
-        """Set the model's logger, and return the callback that does everything else."""
-        settings, folder, model = self.config.settings, self.folder, self.model
-        log_files = LogFiles(folder, self._env, self.config.recipe.env_ids, fresh=self._is_new)
-        self._resources.callback(log_files.close)
-        shown = displays(self.config, folder, self.budget)
-        writers = [MetricsWriter(folder.metrics), *writers, *shown]
+    def _connect_logger(self, writers: Iterable[KVWriter]) -> list[BaseCallback]:
+        """Set the model's logger, and return the callbacks that its logs need."""
+        shown = displays(self.config, self.folder, self.budget, self._stride)
+        writers = [MetricsWriter(self.folder.metrics), *writers, *shown]
         self._resources.callback(_close_all, writers)
-        model.set_logger(Logger(str(folder.path), writers))
-        callbacks += [display for display in shown if isinstance(display, BaseCallback)]
-
-        interval = self._learn_arguments["log_interval"] = log_interval(self.config, model)
-        if interval and isinstance(model, OnPolicyAlgorithm):
+        self.model.set_logger(Logger(str(self.folder.path), writers))
+        callbacks: list[BaseCallback] = [display for display in shown if isinstance(display, BaseCallback)]
+        interval = self._learn_arguments["log_interval"] = log_interval(self.config, self.model)
+        if interval and isinstance(self.model, OnPolicyAlgorithm):
             self._learn_arguments["log_interval"] = None
             callbacks.append(IterationLog(interval))
-        stride = self.config.training.n_envs if uses_async_workers(self.config) else model.n_envs * n_ranks()
-        if self.budget > self.config.n_timesteps:
-            advice = f"To train on under a new schedule: {fine_tuning_command(folder.path)}"
-            callbacks.append(SpentScheduleWarning(self.config.options, self.config.n_timesteps, advice))
-        if settings.save_freq > 0:
-            callbacks.append(EverySteps(settings.save_freq, stride, self._save_numbered_model))
-        if self._evaluator:
-            callbacks.append(
-                EverySteps(settings.eval_freq, stride, partial(self._evaluator.periodic, folder, on_evaluation))
-            )
-        return self._checkpointer(callbacks, log_files) if settings.checkpoints else CallbackList(callbacks)
+        return callbacks
 
-    def _checkpointer(self, callbacks: list[BaseCallback], log_files: LogFiles) -> Checkpointer:
+    def _periodic_callbacks(self, on_evaluation: OnEvaluation | None) -> Iterator[BaseCallback]:
+        config, settings = self.config, self.config.settings
+        if self.budget > config.n_timesteps:
+            advice = f"To train on under a new schedule: {fine_tuning_command(self.folder.path)}"
+            yield SpentScheduleWarning(config.options, config.n_timesteps, advice)
+        if settings.save_freq > 0:
+            yield EverySteps(settings.save_freq, self._stride, self._save_numbered_model)
+        if self._evaluator:
+            evaluate = partial(self._evaluator.periodic, self.folder, on_evaluation)
+            yield EverySteps(settings.eval_freq, self._stride, evaluate)
+
+    def _checkpointed(self, callbacks: list[BaseCallback], log_files: LogFiles) -> BaseCallback:
+        """Join the callbacks into one, which also saves and restores checkpoints unless the run has none."""
         settings = self.config.settings
+        if not settings.checkpoints:
+            return CallbackList(callbacks)
         checkpointer = _RunCheckpointer(
             self.folder,
             callbacks,
@@ -216,9 +238,31 @@ class Run:
         self._resources.callback(checkpointer.close)
         return checkpointer
 
+    def _learn(self, callback: BaseCallback | list[BaseCallback]) -> None:
+        set_global_random_state(self._random_state)
+        self.model.learn(self.budget, callback=callback, **self._learn_arguments)
+
+    # Ending
+
+    def _finish(self) -> RunResult:
+        status = self._status()
+        self._save_final_model()
+        if self.config.settings.log_interval >= -1 and self.model.logger.name_to_value:
+            self.model.dump_logs()
+        final = self._evaluator.final(self.folder) if self._evaluator and status == "finished" else None
+        self._record(status, final_evaluation=final and final.to_dict())
+        history = self._evaluator.history if self._evaluator else []
+        return RunResult(status, self.folder, self.model.num_timesteps, history, final)
+
+    def _status(self) -> str:
+        return "finished" if self.model.num_timesteps >= self.budget else "stopped"
+
     @contextmanager
     def _recording_the_outcome(self, guard: DivergenceGuard) -> Iterator[None]:
-        """Until the guard has seen a rollout, a resumed model may not have its weights back, and must not be saved."""
+        """Record an interruption, a divergence or a failure in `run.json`, and save the model if it is sound.
+
+        Until the guard has seen a rollout, a resumed model may not have its weights back, and must not be saved.
+        """
         before = self.folder.read_record()
         self.folder.update_record(
             status="running", n_timesteps=self.budget, ranks=n_ranks(), error=None, final_evaluation=None
@@ -253,16 +297,6 @@ class Run:
         self._record("diverged", error=str(cause))
         return NonFiniteError(message)
 
-    def _finish(self) -> RunResult:
-        status = self._status()
-        self._save_final_model()
-        if self.config.settings.log_interval >= -1 and self.model.logger.name_to_value:
-            self.model.dump_logs()
-        final = self._evaluator.final(self.folder) if self._evaluator and status == "finished" else None
-        self._record(status, final_evaluation=final and final.to_dict())
-        history = self._evaluator.history if self._evaluator else []
-        return RunResult(status, self.folder, self.model.num_timesteps, history, final)
-
     def _save_numbered_model(self) -> None:
         self.folder.follow()
         save_model(self.model, self.folder, self.folder.model_at(self.model.num_timesteps))
@@ -272,7 +306,7 @@ class Run:
         save_model(self.model, self.folder, self.folder.final_model)
         save_replay(self.model, self.config.settings, self.folder.path)
 
-    def _record(self, status: str, **fields: Any) -> None:
+    def _record(self, status: str, **fields: object) -> None:
         self.folder.update_record(status=status, timesteps=int(self.model.num_timesteps), ended=now(), **fields)
 
 
@@ -289,23 +323,40 @@ class _RunCheckpointer(Checkpointer):
         super()._save(noise)
 
 
-def _configured_callbacks(config: RunConfig) -> list[BaseCallback]:
-    with blamed_on("callback", TypeError, ValueError, AssertionError):
-        calls = instantiable(config.training.callback)
-        callbacks = [target if isinstance(target, BaseCallback) else target(**kwargs) for target, kwargs in calls]
-        if not all(isinstance(callback, BaseCallback) for callback in callbacks):
-            raise InputError("each should be a subclass of SB3's BaseCallback")
-    recipe = config.recipe
-    if recipe.language is not None:
-        callbacks.append(recipe.language.logger())
-    may_shape = recipe.env_wrapper or recipe.vec_env_wrapper or recipe.language
-    logs_returns = isinstance(recipe.language, LanguageConfig)
-    if may_shape and not logs_returns and algorithm_name(config.algorithm) != "ars":
-        callbacks.append(ShapedReturnLogger())  # ARS shows callbacks no rewards, and scores by Monitor's returns
-    return callbacks
-
-
 def _close_all(writers: list[KVWriter]) -> None:
     for writer in writers:
         with suppress(OSError):  # a full disk has been reported by now
             writer.close()
+
+
+# Under `torchrun`
+
+
+@contextmanager
+def _built_by_all_ranks(config: RunConfig) -> Iterator[RunConfig]:
+    """Have the ranks build the same run or fail together. Yield the config with the first rank's seed."""
+    if n_ranks() == 1:
+        yield config
+        return
+    if not issubclass(config.algorithm, PPO):
+        refuse_ranks(config.algo)
+    ranks = join_ranks()
+    assert ranks is not None
+    with ranks.failing_together():
+        ranks.require_same(
+            {"the env": config.env} | {k: dump_yaml({k: v}).strip() for k, v in config.hyperparams.items()}
+        )
+        yield config.with_settings(seed=ranks.from_first(config.settings.seed))
+
+
+def _first_ranks_folder(own: RunFolder | None) -> RunFolder:
+    folder = ranks.from_first(own) if (ranks := join_ranks()) else own
+    assert folder is not None
+    return folder
+
+
+def _share_of_one_rank(config: RunConfig) -> RunConfig:
+    """Divide the budget among the ranks, for the training env, whose wrappers count only their own steps."""
+    if n_ranks() == 1:
+        return config
+    return replace(config, hyperparams=config.hyperparams | {"n_timesteps": -(-config.n_timesteps // n_ranks())})

@@ -1,4 +1,4 @@
-"""Writes a run's folder: its config, its record and its models."""
+"""Writes a run's folder: its config, its record, its models and its replay buffer."""
 
 import io
 import pickle
@@ -13,14 +13,14 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
-from typing import Any
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 import sb3_ext
 from sb3_ext.algorithms.extension import Extension
-from sb3_ext.config import RunConfig
+from sb3_ext.algorithms.replay_files import ReplayFiles
+from sb3_ext.config import RunConfig, RunSettings
 from sb3_ext.config.documents import dump_yaml
 from sb3_ext.config.env_ids import own_module
 from sb3_ext.rules.schedules import Clocks, callable_for_sb3
@@ -83,11 +83,15 @@ def save_model(model: BaseAlgorithm, folder: RunFolder, path: Path) -> None:
             with atomic_write(statistics) as file:
                 pickle.dump(normalizer, file)
     with atomic_write(path) as file:
-        write_model(model, file)
+        _write_model(model, file)
 
 
-def write_model(model: BaseAlgorithm, file: io.BufferedIOBase) -> None:
-    """`model.save(file)`, with what our algorithms hold as plain data in the forms that SB3 takes."""
+def _write_model(model: BaseAlgorithm, file: io.BufferedIOBase) -> None:
+    """Write a zip that SB3's own `load` opens too, as it opens the zoo's.
+
+    SB3 takes a schedule only as a callable, builds the network from `policy_kwargs` alone, and refuses a state dict
+    that it has no module for.
+    """
     if not isinstance(model, Extension):
         return model.save(file)
     with model._showing_sb3(**_schedules(model), **_policy_kwargs(model)):
@@ -100,9 +104,9 @@ def write_model(model: BaseAlgorithm, file: io.BufferedIOBase) -> None:
     return None
 
 
-def _schedules(model: Extension) -> dict[str, Any]:
+def _schedules(model: Extension) -> dict[str, object]:
     clocks = Clocks(model.num_timesteps, model._n_updates, model._episode_num)
-    schedules = {}
+    schedules: dict[str, object] = {}
     for key in SCHEDULED_KEYS:
         value = getattr(model, key, None)
         spec = getattr(getattr(value, "value_schedule", None), "spec", value)  # SB3 wraps a clip range
@@ -111,7 +115,7 @@ def _schedules(model: Extension) -> dict[str, Any]:
     return schedules
 
 
-def _policy_kwargs(model: Extension) -> dict[str, Any]:
+def _policy_kwargs(model: Extension) -> dict[str, object]:
     architecture = getattr(model.policy, "architecture", None)
     if architecture is None or model.has_plain_network:
         return {}
@@ -119,7 +123,7 @@ def _policy_kwargs(model: Extension) -> dict[str, Any]:
 
 
 def _targets_only_count(model: Extension) -> bool:
-    """Whether the model has target rules, and they keep no weights of their own."""
+    """Tell whether the model has target rules, and they keep no weights of their own."""
     state = model.get_parameters().get("target_networks")
     return state is not None and not _holds_tensors(state)
 
@@ -128,3 +132,16 @@ def _holds_tensors(state: object) -> bool:
     if isinstance(state, Mapping | list | tuple):
         return any(map(_holds_tensors, state.values() if isinstance(state, Mapping) else state))
     return isinstance(state, torch.Tensor)
+
+
+def save_replay(model: BaseAlgorithm, settings: RunSettings, folder: Path) -> None:
+    """Write the replay buffer in the forms that the flags ask for."""
+    if settings.save_replay_buffer and hasattr(model, "save_replay_buffer"):
+        with atomic_write(folder / "replay_buffer.pkl") as file:
+            model.save_replay_buffer(file)
+    if not isinstance(model, ReplayFiles):
+        return
+    if settings.dump_replay:
+        model.dump_replay(folder / "replay.h5")
+    if settings.batch_sheet and model.replay_buffer is not None and model.replay_buffer.size():
+        model.save_batch_sheet(folder / "batch.png")

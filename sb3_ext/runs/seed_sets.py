@@ -1,4 +1,4 @@
-"""One config trained on several seeds, each as an ordinary run."""
+"""Trains one config on several seeds, each as an ordinary run."""
 
 import secrets
 import sys
@@ -18,8 +18,7 @@ from sb3_ext.runs.aggregates import AGGREGATES
 from sb3_ext.runs.execution import Job, Outcome, Pool, Worker
 from sb3_ext.runs.execution.rehearsal import rehearse
 from sb3_ext.runs.fine_tuning import fitted_to_agent
-from sb3_ext.runs.ranks import resume_command
-from sb3_ext.runs.saved_runs import needs_trust
+from sb3_ext.runs.resuming import needs_trust, resume_command
 from sb3_ext.runs.saving import reserve_folder
 from sb3_ext.storage.run_folder import RunFolder, env_folder_name
 from sb3_ext.tables import text_table
@@ -27,6 +26,8 @@ from sb3_ext.tracking import Session, Tracking, as_group, say_how_to_sync
 
 
 class SeedRun(NamedTuple):
+    """One seed's run, and what came of it."""
+
     seed: int
     folder: Path
     outcome: Outcome
@@ -41,7 +42,10 @@ def train_seeds(
     ray_address: str | None = None,
     tracking: Tracking | None = None,
 ) -> list[SeedRun]:
-    """In the order of `seeds`. A seed that fails does not stop the others: see its `outcome.status`."""
+    """Train a run for each of `seeds`, and return them in that order.
+
+    A seed that fails does not stop the others: see its `outcome.status`.
+    """
     refuse_ranks("a set of seeds")
     _check_seeds(seeds)
     config = fitted_to_agent(config)
@@ -79,24 +83,6 @@ def train_seeds(
     return [runs[seed] for seed in seeds]
 
 
-def _resume_hint(folder: RunFolder) -> str:
-    if not checkpoints_in(folder.checkpoints):
-        return ""
-    with suppress(InputError):  # a folder that came back from Ray only in part
-        return f" Continue with: {resume_command(folder, 1)}{' --trust' * needs_trust(folder)}"
-    return ""
-
-
-def _log_summary(tracking: Tracking, folder: Path, runs: Sequence[SeedRun]) -> None:
-    """The run that `tracking.id` names stands for the whole set. A sweep reads its metric there."""
-    session = Session(replace(tracking, job_type="summary"), folder, {"seeds": sorted(run.seed for run in runs)})
-    finals = [run.outcome.final for run in runs if run.outcome.final]
-    if finals:
-        score, mean_return = fmean(each.score for each in finals), fmean(each.mean_return for each in finals)
-        session.log({"final/score": score, "final/mean_reward": mean_return, "final/n_seeds": len(finals)})
-    session.finish(failed=not finals)
-
-
 def _check_seeds(seeds: Sequence[int]) -> None:
     if not seeds:
         raise InputError("--seeds: give at least one seed")
@@ -109,7 +95,26 @@ def _check_seeds(seeds: Sequence[int]) -> None:
         seen.add(seed)
 
 
+def _resume_hint(folder: RunFolder) -> str:
+    if not checkpoints_in(folder.checkpoints):
+        return ""
+    with suppress(InputError):  # a folder that came back from Ray only in part
+        return f" Continue with: {resume_command(folder, 1)}{' --trust' * needs_trust(folder)}"
+    return ""
+
+
+def _log_summary(tracking: Tracking, folder: Path, runs: Sequence[SeedRun]) -> None:
+    """Log the mean scores to the W&B run that `tracking.id` names, where a sweep reads its metric."""
+    session = Session(replace(tracking, job_type="summary"), folder, {"seeds": sorted(run.seed for run in runs)})
+    finals = [run.outcome.final for run in runs if run.outcome.final]
+    if finals:
+        score, mean_return = fmean(each.score for each in finals), fmean(each.mean_return for each in finals)
+        session.log({"final/score": score, "final/mean_reward": mean_return, "final/n_seeds": len(finals)})
+    session.finish(failed=not finals)
+
+
 def seed_table(runs: Sequence[SeedRun]) -> str:
+    """Lay out each seed's final score, and below them the aggregates."""
     rows = [(seed, f"{end.final.score:.5g}" if end.final else end.status, folder) for seed, folder, end in runs]
     lines = [text_table(["seed", "score", "run"], rows, right=[0, 1])]
     if len(scores := [run.outcome.final.score for run in runs if run.outcome.final]) > 1:

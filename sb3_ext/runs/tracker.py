@@ -1,4 +1,4 @@
-"""W&B for a `Run`: its config, its rows, weights and a video at each evaluation, its outcome and its models."""
+"""Sends a `Run` to W&B: its config, its rows, weights and a video at each evaluation, its outcome and its models."""
 
 import re
 import time
@@ -16,10 +16,9 @@ from sb3_ext.config import RunConfig
 from sb3_ext.config.documents import plain
 from sb3_ext.config.environments import build_env
 from sb3_ext.errors import InputError
-from sb3_ext.runs.evaluation import evaluate, manner_of_play
+from sb3_ext.runs.evaluation import evaluate, play_mode, task_scales
+from sb3_ext.runs.playback import recorded
 from sb3_ext.runs.run import Run
-from sb3_ext.runs.scoring import task_scales
-from sb3_ext.runs.video import recorded
 from sb3_ext.storage.randomness import separate_randomness
 from sb3_ext.storage.run_folder import RunFolder, env_folder_name
 from sb3_ext.tracking.session import Session
@@ -30,10 +29,10 @@ from sb3_ext.tracking.writer import WandbWriter, weights_of
 class Tracker(KVWriter):
     """A writer for `Run.train`. This one stands in when nothing is tracked."""
 
-    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
+    def write(self, key_values: dict[str, object], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         pass
 
-    def summarize(self, facts: Mapping[str, Any]) -> None:
+    def summarize(self, facts: Mapping[str, object]) -> None:
         pass
 
     def close(self) -> None:
@@ -42,7 +41,7 @@ class Tracker(KVWriter):
 
 @contextmanager
 def track(run: Run, tracking: Tracking | None) -> Iterator[Tracker]:
-    """Give `run.train` the writer that this yields. A run that has been tracked before keeps its W&B id."""
+    """Yield the writer to give to `run.train`. A run that has been tracked before keeps its W&B id."""
     if tracking is None:
         yield Tracker()
         return
@@ -54,6 +53,7 @@ def track(run: Run, tracking: Tracking | None) -> Iterator[Tracker]:
 
 
 def recorded_tracking(folder: RunFolder) -> Tracking | None:
+    """Read how a run was tracked from its `run.json`, if it was."""
     if (stored := folder.read_record().get("wandb")) is None:
         return None
     try:
@@ -66,7 +66,7 @@ def recorded_tracking(folder: RunFolder) -> Tracking | None:
 
 
 def _within_limits(stored: dict[str, Any]) -> dict[str, Any]:
-    """A run that was recorded offline may have been given more than the server takes."""
+    """Shorten the names of a run that was recorded offline to what the server takes."""
     group, job_type = dict(stored).get("group"), dict(stored).get("job_type")
     return stored | {
         "group": group and as_group(group),
@@ -74,13 +74,15 @@ def _within_limits(stored: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def resolved_config(config: RunConfig) -> dict[str, Any]:
-    """The flags, and the entry under the name that the RL Zoo gives it."""
+def resolved_config(config: RunConfig) -> dict[str, object]:
+    """Give the flags, and the entry under the name that the RL Zoo gives it."""
     flags = {"algo": config.algo, "env": config.env, "n_timesteps": config.n_timesteps, **dict(config.settings)}
     return plain(flags | {"saved_hyperparams": config.hyperparams})
 
 
 class _RunTracker(WandbWriter, Tracker):
+    """Writes to a run's W&B session, and finishes it with the run's status."""
+
     def __init__(self, run: Run, tracking: Tracking) -> None:
         config = run.config
         name = (
@@ -92,14 +94,14 @@ class _RunTracker(WandbWriter, Tracker):
             with self.session.guarded("note its id in run.json"):
                 run.folder.update_record(wandb=plain(asdict(self.session.continuing(self._tracking))))
 
-    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
+    def write(self, key_values: dict[str, object], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         if not (self.session.is_open and key_values.keys() & {"eval/score", "final/score"}):
             return super().write(key_values, key_excluded, step)
         with TemporaryDirectory() as scratch:
             extras = {**weights_of(self._run.model), **(self._video(Path(scratch)) if self._tracking.video else {})}
             return super().write(key_values | extras, key_excluded, step)
 
-    def _video(self, scratch: Path) -> dict[str, Any]:
+    def _video(self, scratch: Path) -> dict[str, object]:
         import wandb
 
         model, config, path = self._run.model, self._run.config, scratch / "episode.mp4"
@@ -108,12 +110,12 @@ class _RunTracker(WandbWriter, Tracker):
             env_kwargs = (config.settings.eval_env_kwargs or {}) | {"render_mode": "rgb_array"}
             env = build_env(recipe, env_kwargs=env_kwargs, normalizer=deepcopy(model.get_vec_normalize_env()))
             with closing(env), recorded(env, path) as filmed:
-                manner = manner_of_play(recipe, config.training.evaluation.epsilon)
-                evaluate(model, filmed, episodes=1, seed=seed, tasks=task_scales(recipe), **manner)
+                mode = play_mode(recipe, config.training.evaluation.epsilon)
+                evaluate(model, filmed, episodes=1, seed=seed, tasks=task_scales(recipe), **mode)
             return {"eval/video": wandb.Video(str(path), format="mp4")}
         return {}
 
-    def summarize(self, facts: Mapping[str, Any]) -> None:
+    def summarize(self, facts: Mapping[str, object]) -> None:
         self.session.summarize(facts)
 
     def finish(self) -> None:

@@ -22,7 +22,7 @@ from sb3_ext.config.sizes import TooLargeError
 from sb3_ext.config.sources import SINGLE_ENTRY, read_entries
 from sb3_ext.errors import InputError, OptionError
 from sb3_ext.rules.validation import blamed_on
-from sb3_ext.runs.models import check_fit, check_memory, training_env
+from sb3_ext.runs.building import check_fit, check_memory, training_env
 from sb3_ext.storage.imports import ImportPathError, is_import_path
 
 MAX_FINDINGS = 50  # for one entry

@@ -15,7 +15,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from sb3_ext.config import RunConfig
 from sb3_ext.config.documents import plain
 from sb3_ext.errors import InputError
-from sb3_ext.loading.training import PLAIN_NETWORK
+from sb3_ext.loading.models import PLAIN_NETWORK
 from sb3_ext.runs.fine_tuning import epsilon_starts_at_one
 from sb3_ext.tuning.identity import ATTRIBUTE, FITTED, adopt, describe_study, stored_identity
 from sb3_ext.tuning.settings import StudySettings

@@ -10,7 +10,7 @@ from optuna.exceptions import ExperimentalWarning
 from optuna.trial import FrozenTrial
 
 from sb3_ext.errors import InputError
-from sb3_ext.runs.evaluation_results import Evaluation
+from sb3_ext.runs.evaluation import Evaluation
 from sb3_ext.tuning.settings import StudySettings
 
 

@@ -10,7 +10,7 @@ import optuna
 from sb3_ext.config.documents import dump_yaml
 from sb3_ext.errors import InputError
 from sb3_ext.runs.aggregates import AGGREGATES
-from sb3_ext.runs.evaluation_results import Evaluation
+from sb3_ext.runs.evaluation import Evaluation
 from sb3_ext.runs.execution import Outcome, Pool, Supervisor, Worker, WorkerLostError
 from sb3_ext.tuning.ledger import Ledger, counts
 from sb3_ext.tuning.runs import StudyRuns

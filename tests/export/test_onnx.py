@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 import sb3_ext
 from sb3_ext.cli import main
-from sb3_ext.export.graph import ActingGraph
+from sb3_ext.export.onnx import ActingGraph
 
 BATCH = 12
 VECTOR, RANGE = spaces.Box(-3, 5, (3,)), spaces.Box(np.float32([-1, 0]), np.float32([3, 0.01]))

@@ -1,7 +1,7 @@
 import pytest
 
 from sb3_ext.errors import InputError
-from sb3_ext.loading.layout import find_run, locate
+from sb3_ext.loading.files import find_run, locate
 
 RUN = [
     "Env-v0.zip",

@@ -15,8 +15,8 @@ import sb3_ext
 from sb3_ext.cli import main
 from sb3_ext.config.registry import ALGORITHMS, algorithm_class
 from sb3_ext.errors import InputError
-from sb3_ext.loading import load_for_training, read_replay_buffer
-from sb3_ext.loading.successors import successor_of
+from sb3_ext.loading.models import load_for_training, read_replay_buffer
+from sb3_ext.loading.upgrades import successor_of
 
 CONTINUOUS = {"crossq", "ddpg", "sac", "td3", "tqc"}
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0}

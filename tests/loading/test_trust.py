@@ -12,7 +12,7 @@ import stable_baselines3 as sb3
 import sb3_ext
 from sb3_ext.cli import main
 from sb3_ext.errors import InputError
-from sb3_ext.loading import load_for_training
+from sb3_ext.loading.models import load_for_training
 from sb3_ext.storage.known import UntrustedError
 
 MODULE = """

@@ -15,7 +15,7 @@ from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.cli import main
 from sb3_ext.config.recipe import EnvRecipe
 from sb3_ext.processes import worker_env
-from sb3_ext.runs import worker_envs
+from sb3_ext.runs import building
 from sb3_ext.storage.run_folder import RunFolder
 from tests.toys import SMALL, OnStep, noise_env
 
@@ -132,6 +132,6 @@ def test_a_worker_lets_a_package_register_its_own_env(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     spec = gymnasium.envs.registration.EnvSpec("Own-v0", "own_env:Noise")
     try:
-        assert worker_envs._build(EnvRecipe(env_id="Own-v0"), "dummy", [spec]).num_envs == 1
+        assert building._build_in_worker(EnvRecipe(env_id="Own-v0"), "dummy", [spec]).num_envs == 1
     finally:
         del gymnasium.registry["Own-v0"]

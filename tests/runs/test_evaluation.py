@@ -6,9 +6,7 @@ from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from sb3_ext.config import EnvRecipe, environments, load_config
 from sb3_ext.config.environments import build_env
 from sb3_ext.errors import InputError
-from sb3_ext.runs.evaluation import evaluate
-from sb3_ext.runs.evaluation_results import TaskScale
-from sb3_ext.runs.scoring import task_scales
+from sb3_ext.runs.evaluation import TaskScale, evaluate, task_scales
 from tests.runs import toy_envs  # noqa: F401
 
 

@@ -9,7 +9,7 @@ from sb3_ext import Run, load_config
 from sb3_ext.cli import main
 from sb3_ext.config import EnvRecipe
 from sb3_ext.errors import InputError
-from sb3_ext.runs.scoring import task_scales
+from sb3_ext.runs.evaluation import task_scales
 
 # It never learns, and its own exploration is all random.
 ENTRY = {"n_timesteps": 12, "n_envs": 1, "buffer_size": 20, "engine": "torch", "exploration_final_eps": 1}

@@ -5,7 +5,7 @@ import pytest
 from optuna.trial import TrialState, create_trial
 
 from sb3_ext.runs.aggregates import AGGREGATES
-from sb3_ext.runs.evaluation_results import Evaluation
+from sb3_ext.runs.evaluation import Evaluation
 from sb3_ext.tuning.sampling import _as_scores, _sampler, propose
 from sb3_ext.tuning.scores import make_pruner, run_score
 from sb3_ext.tuning.settings import StudySettings

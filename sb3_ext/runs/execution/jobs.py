@@ -10,7 +10,7 @@ import torch
 from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.config import RunConfig
 from sb3_ext.errors import BrokenEnvError, InputError, NonFiniteError, lack_of_space
-from sb3_ext.runs.evaluation_results import Evaluation
+from sb3_ext.runs.evaluation import Evaluation
 from sb3_ext.runs.run import Run
 from sb3_ext.runs.tracker import track
 from sb3_ext.storage.run_folder import RunFolder

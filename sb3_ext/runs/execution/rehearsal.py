@@ -5,8 +5,8 @@ from contextlib import closing
 from sb3_ext.config import RunConfig
 from sb3_ext.config.environments import env_misuse
 from sb3_ext.errors import InputError
+from sb3_ext.runs.building import check_fit, training_env
 from sb3_ext.runs.logs import check_tensorboard
-from sb3_ext.runs.models import check_fit, training_env
 
 
 def rehearse(config: RunConfig) -> None:

@@ -8,7 +8,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from sb3_ext.config.env_ids import find_env
-from sb3_ext.runs.evaluation_results import Evaluation
+from sb3_ext.runs.evaluation import Evaluation
 from sb3_ext.runs.execution.jobs import Job, Outcome, Supervisor, carry_out
 from sb3_ext.storage.imports import import_object
 
