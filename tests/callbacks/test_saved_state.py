@@ -151,8 +151,9 @@ def test_a_callback_does_not_save_the_model_that_it_refers_to():
 def format_1(folder, monkeypatch, attributes, explorer=None, wrappers=(), others=None):
     """Today's sections, read from a checkpoint of format 1 that has these attributes."""
     reflected = lambda values: {"values": values, "parts": {}}  # noqa: E731
-    rest = ["identity", "parameters", "variables", "replay", "vec_envs", "logs", "action_space", "random", "horizon"]
+    rest = ["parameters", "variables", "replay", "vec_envs", "logs", "action_space", "random", "horizon"]
     sections = dict.fromkeys([*rest, "noise"]) | {
+        "identity": {"number of envs": 1},
         "attributes": reflected(attributes),
         "explorer": explorer and reflected(explorer),
         "envs": [{"wrappers": [reflected(values) for values in wrappers]}],
