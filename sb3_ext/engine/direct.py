@@ -9,8 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import Tensor, nn
 
-from sb3_ext.engine.support import Unsupported, check_modules, check_observations, require
-from sb3_ext.engine.watch import NetworkWatch
+from sb3_ext.engine.support import NetworkWatch, Unsupported, check_modules, check_observations, require
 from sb3_ext.networks.q_network import QNetwork
 
 _IN_PLACE: dict[type, Callable[[Tensor], Tensor]] = {nn.ReLU: torch.relu_, nn.Tanh: torch.tanh_}

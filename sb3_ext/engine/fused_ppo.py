@@ -1,9 +1,8 @@
-"""PPO on the fused engine."""
+"""PPO on the fused engine: a `FusedNetwork` under the kernels of `kernels.ppo`."""
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache, partial
-from typing import Any
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from gymnasium import spaces
@@ -16,17 +15,13 @@ from stable_baselines3.common.distributions import (
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 
-from sb3_ext.engine.flat import FlatAdam, FlatLayout, aligned_zeros
-from sb3_ext.engine.kernels import dense, ppo
-from sb3_ext.engine.kernels.adam import APPLY, DIFFERENTIATE, PREPARE
-from sb3_ext.engine.kernels.held import Held, hold
+from sb3_ext.engine.kernels import ppo
+from sb3_ext.engine.kernels.launch import APPLY, DIFFERENTIATE, PREPARE, Packed, count_shards, pack, run_update
+from sb3_ext.engine.network import FusedNetwork, Graph
 from sb3_ext.engine.optimizing import non_finite
 from sb3_ext.engine.peers import Peers, jointly_standardized
-from sb3_ext.engine.program import ProgramBuilder
-from sb3_ext.engine.support import check_learning, check_methods, check_modules, check_observations, require
-from sb3_ext.engine.threads import MOST_SHARDS, count_shards, run_update
+from sb3_ext.engine.support import check_methods, check_observations, require
 from sb3_ext.engine.torch_ppo import Epoch, PPOObjective
-from sb3_ext.engine.watch import NetworkWatch, watch_classes
 from sb3_ext.engine.workspace import Features, Workspace
 from sb3_ext.rules.randomness import global_generator
 
@@ -35,49 +30,8 @@ _ADVANTAGES = ppo.TABLE_ROWS.index("advantages") - len(ppo.TABLE_ROWS)  # a tabl
 _DISTRIBUTIONS = (CategoricalDistribution, MultiCategoricalDistribution, DiagGaussianDistribution)
 
 
-class _Plan:
-    """The actor and the critic laid out for batches of one size."""
-
-    def __init__(
-        self, policy: Any, layout: FlatLayout, weights: np.ndarray, gradients: np.ndarray, batch_size: int, learns: bool
-    ) -> None:
-        sizes, n_outputs = _branch_sizes(policy.action_space), policy.action_net.out_features
-        require(n_outputs == (sizes.sum() if len(sizes) else len(policy.log_std)), "an action layer of another size")
-        self.n_shards = count_shards(batch_size, layout.size) if learns else 1
-        space, n_draws = Workspace(batch_size, n_shards=self.n_shards), len(sizes) or n_outputs
-        n_rows = dict.fromkeys(ppo.TABLE_ROWS, 1) | {
-            "inputs": Features(policy.observation_space).size,
-            "actions": n_draws,
-        }
-        n_rows |= {"weights": 1, "outputs": n_outputs, "values": 1, "probabilities": n_outputs, "draws": n_draws}
-        blocks = {name: space.block(count) for name, count in n_rows.items()}
-        builder, towers = ProgramBuilder(space, layout, blocks["inputs"]), policy.mlp_extractor
-        builder.add_stack([*towers.policy_net, policy.action_net], [blocks["inputs"]], [blocks["outputs"]])
-        builder.add_stack([*towers.value_net, policy.value_net], [blocks["inputs"]], [blocks["values"]])
-        space.allocate()
-
-        fields = {name: block.row for name, block in blocks.items()}
-        fields |= {"stride": space.stride, "n_columns": space.n_columns, "n_outputs": n_outputs}
-        fields["log_std"] = 0 if len(sizes) else layout.start(policy.log_std)
-        at = np.array([tuple(fields[name] for name in ppo.PPO_LAYOUT.names or ())], ppo.PPO_LAYOUT)
-        self.results = tuple(
-            np.zeros(shape, np.float32) for shape in [(batch_size, n_draws), (batch_size, 1), batch_size]
-        )
-        self.held: Held | None = None  # a kernel's arguments
-        self.program = ppo.PPOProgram(at, builder.table(), sizes, weights, space.values)
-        if learns:
-            space.port(blocks["weights"]).write(np.full(batch_size, 1 / batch_size))
-            self.learning = ppo.PPOLearning(
-                settings=np.zeros(1, ppo.SETTINGS),
-                deltas=aligned_zeros(*space.values.shape),
-                scratch=aligned_zeros(self.n_shards, dense.scratch_size(self.program.layers)),
-                gradients=gradients[: self.n_shards],
-                measures=np.zeros((self.n_shards, 6)),
-            )
-
-
 class FusedPPOEngine:
-    """Raises `Unsupported`, with the model untouched, where it does not apply."""
+    """Acts and learns for a PPO policy in compiled calls, or raises `Unsupported` with the model untouched."""
 
     name = "fused"
 
@@ -88,46 +42,41 @@ class FusedPPOEngine:
         require(type(buffer) is RolloutBuffer, f"the custom {type(buffer).__name__}")
         for part in (policy.action_dist, buffer):
             check_methods(part, type(part).__name__)
-        check_modules(policy, known=(ActorCriticPolicy, MlpExtractor))
-        check_learning(policy.optimizer, policy.named_parameters())
+        known, others = (ActorCriticPolicy, MlpExtractor), [policy.action_dist, buffer]
+        self._network = network = FusedNetwork(policy, [policy.optimizer], known=known, others=others)
         self._policy, self._distribution = policy, policy.action_dist
-
-        layout = FlatLayout(list(policy.parameters()))
-        weights, gradients = aligned_zeros(layout.size), aligned_zeros(MOST_SHARDS, layout.size)
         self._features, self._sizes = Features(policy.observation_space), _branch_sizes(policy.action_space)
-        self._plan = lru_cache(_PLANS_KEPT)(partial(_Plan, policy, layout, weights, gradients))
+        self._plan = lru_cache(_PLANS_KEPT)(partial(_Plan, policy, network, self._features.size))
         self._plan(1, False)  # finds the layers that do not fit
-        layout.move_in(list(policy.parameters()), weights)
-        self._adam = FlatAdam(policy.optimizer, layout, gradients[0])
-        self._watch = NetworkWatch([policy], [policy.action_dist, buffer])
-        self.classes = watch_classes([*policy.modules(), policy.action_dist, buffer])
+        network.take_over()
+        self.classes = network.classes
         self._action_type = np.int64 if len(self._sizes) else np.float32
-        self._action_shape = (-1, *policy.action_space.shape)  # type: ignore[misc]
+        self._action_shape = (-1, *(policy.action_space.shape or ()))
 
     def can_act(self) -> bool:
-        return self._watch.is_unchanged() and self._policy.action_dist is self._distribution
+        return self._network.can_act() and self._policy.action_dist is self._distribution
 
     def can_train(self) -> bool:
-        return self.can_act() and self._adam.still_applies(self._policy.optimizer)
+        return self._network.can_train(self._policy.optimizer) and self._policy.action_dist is self._distribution
 
     def act(self, observations: np.ndarray, draws: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Actions, values and log-probabilities. Without `draws`, only the values mean anything."""
+        """Return actions, values and log-probabilities. Without `draws`, only the values mean anything."""
         plan = self._plan(len(observations), False)
-        plan.held = plan.held or hold((plan.program, plan.results))
-        generator, lock = global_generator()
+        packed, (generator, lock) = plan.for_acting, global_generator()
         with lock:
-            ppo.act(plan.held, generator, self._features(observations), draws)
+            ppo.act(packed, generator, self._features(observations), draws)
         actions, values, log_probs = plan.results
         return actions.astype(self._action_type).reshape(self._action_shape), values.copy(), log_probs.copy()
 
     def epochs(
         self, buffer: RolloutBuffer, batch_size: int, objective: PPOObjective, peers: Peers | None = None
     ) -> Iterator[Epoch]:
-        """One pass over the buffer for each item that is taken, in the order that SB3 would draw."""
+        """Make one pass over the buffer for each item that is taken, in the order that SB3 would draw."""
         table, standardizes = self._table(buffer), objective.normalize_advantage
         objective = objective._replace(normalize_advantage=standardizes and not peers)  # the kernel sees only our part
         settings = tuple(math.inf if value is None else value for value in objective)
-        adam, size, advantages = self._adam.current(), batch_size or len(table), table[:, _ADVANTAGES].copy()
+        self._network.optimizers[0].sync()
+        size, advantages = batch_size or len(table), table[:, _ADVANTAGES].copy()
         update = partial(_update_jointly, peers) if peers else _update
         while True:
             order, rows, stopped = np.random.permutation(len(table)), [], False
@@ -138,7 +87,6 @@ class FusedPPOEngine:
             for chosen in batches:
                 plan = self._plan(len(chosen), True)
                 plan.learning.settings[0] = settings
-                plan.held = plan.held or hold((plan.program, plan.learning, adam))
                 norm = update(plan, table, chosen)
                 rows.append(measures := plan.learning.measures[0].tolist())
                 if not math.isfinite(norm + measures[ppo.LOSS]):
@@ -148,7 +96,7 @@ class FusedPPOEngine:
             yield Epoch(np.array(rows), stopped)
 
     def _table(self, buffer: RolloutBuffer) -> np.ndarray:
-        """A row for each step, and the columns of `ppo.TABLE_ROWS`."""
+        """Flatten the rollout into a row for each step, with the columns of `ppo.TABLE_ROWS`."""
         assert buffer.full, "the rollout is not complete"
         arrays = buffer.observations, buffer.actions, buffer.values, buffer.log_probs, buffer.advantages, buffer.returns
         observations, actions, *others = arrays if buffer.generator_ready else map(buffer.swap_and_flatten, arrays)
@@ -160,36 +108,61 @@ class FusedPPOEngine:
         return np.ascontiguousarray(table)
 
 
+class _Plan:
+    """The actor and the critic laid out for batches of one size: their workspace, and the arguments of the kernels."""
+
+    def __init__(
+        self, policy: ActorCriticPolicy, network: FusedNetwork, n_features: int, batch_size: int, learns: bool
+    ) -> None:
+        sizes = _branch_sizes(policy.action_space)
+        n_outputs = int(sizes.sum()) if len(sizes) else len(policy.log_std)
+        require(policy.action_net.out_features == n_outputs, "an action layer of another size")
+        self.n_shards = count_shards(batch_size, network.layout.size) if learns else 1
+        space, n_draws = Workspace(batch_size, n_shards=self.n_shards), len(sizes) or n_outputs
+        n_rows = dict.fromkeys(ppo.TABLE_ROWS, 1) | {"inputs": n_features, "actions": n_draws}
+        n_rows |= {"weights": 1, "outputs": n_outputs, "values": 1, "probabilities": n_outputs, "draws": n_draws}
+        blocks, graph, towers = space.blocks(n_rows), Graph(network, space), policy.mlp_extractor
+        graph.add([*towers.policy_net, policy.action_net], [blocks["inputs"]], [blocks["outputs"]])
+        graph.add([*towers.value_net, policy.value_net], [blocks["inputs"]], [blocks["values"]])
+        operations = graph.table()
+        space.allocate()
+
+        log_std = 0 if len(sizes) else network.layout.start(policy.log_std)
+        layout = space.layout(ppo.PPO_LAYOUT, blocks, n_outputs=n_outputs, log_std=log_std)
+        self.program = ppo.PPOProgram(layout, operations, sizes, network.parameters, space.values)
+        shapes = (batch_size, n_draws), (batch_size, 1), (batch_size,)
+        self.results = tuple(np.zeros(shape, np.float32) for shape in shapes)  # of acting
+        self._adam = network.optimizers[0].state
+        if learns:
+            space.view(blocks["weights"]).fill(1 / batch_size)
+            settings, measures = np.zeros(1, ppo.SETTINGS), np.zeros((self.n_shards, 6))
+            self.learning = ppo.PPOLearning(settings, network.gradients(space, operations), measures)
+
+    @cached_property
+    def for_acting(self) -> Packed:
+        return pack((self.program, self.results))
+
+    @cached_property
+    def for_update(self) -> Packed:
+        return pack((self.program, self.learning, self._adam))
+
+
 def _update(plan: _Plan, table: np.ndarray, chosen: np.ndarray) -> float:
-    return run_update(ppo.update, plan.n_shards, plan.held, table, chosen)
+    return run_update(ppo.update, plan.n_shards, plan.for_update, table, chosen)
 
 
 def _update_jointly(peers: Peers, plan: _Plan, table: np.ndarray, chosen: np.ndarray) -> float:
-    """The kernel is paused before its last stage, which adds up the shards: the first then holds the peers' mean."""
-    run_update(_Stages(PREPARE | DIFFERENTIATE), plan.n_shards, plan.held, table, chosen)
-    gradients, measures = plan.learning.gradients, plan.learning.measures
+    """Pause the kernel before its last stage, which adds up the shards, and put the peers' mean in the first."""
+    run_update(ppo.update, plan.n_shards, plan.for_update, table, chosen, stages=PREPARE | DIFFERENTIATE)
+    gradients, measures = plan.learning.gradients.weights, plan.learning.measures
     joint = peers.average(np.concatenate([gradients.sum(axis=0), measures.sum(axis=0)], dtype=np.float32))
     gradients[0], measures[0] = np.split(joint, [gradients.shape[1]])
     gradients[1:], measures[1:] = 0, 0
-    return run_update(_Stages(APPLY), 1, plan.held, table, chosen)
-
-
-class _Stages:
-    """The update kernel, with only some of its stages."""
-
-    def __init__(self, allowed: int) -> None:
-        self._allowed, self.overloads = allowed, ppo.update.overloads  # type: ignore[attr-defined]
-
-    def __call__(self, stages: int, *arguments: Any) -> float:
-        return ppo.update(stages & self._allowed, *arguments)
+    return run_update(ppo.update, plan.n_shards, plan.for_update, table, chosen, stages=APPLY)
 
 
 def _branch_sizes(space: spaces.Space) -> np.ndarray:
-    sizes = (
-        space.nvec
-        if isinstance(space, spaces.MultiDiscrete)
-        else [space.n]
-        if isinstance(space, spaces.Discrete)
-        else []
-    )
-    return np.array(sizes, np.int64)
+    """Count the choices in each branch of a discrete space. A continuous one has no branches."""
+    if isinstance(space, spaces.MultiDiscrete):
+        return np.array(space.nvec, np.int64)
+    return np.array([space.n] if isinstance(space, spaces.Discrete) else [], np.int64)

@@ -1,36 +1,34 @@
-"""The DQN family on the fused engine."""
+"""The DQN family on the fused engine: a `FusedNetwork` under the kernels of `kernels.q_learning`."""
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache, partial
-from typing import Any
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
+from numpy.typing import ArrayLike
+from stable_baselines3.dqn import policies as sb3
 from torch import nn
 
-from sb3_ext.engine.flat import FlatAdam, FlatLayout, aligned_zeros
-from sb3_ext.engine.kernels import q_update
-from sb3_ext.engine.kernels.held import hold
-from sb3_ext.engine.kernels.q_network import act
+from sb3_ext.engine.kernels import q_learning
+from sb3_ext.engine.kernels.launch import Packed, count_shards, pack, run_update
+from sb3_ext.engine.network import FusedNetwork, Graph
 from sb3_ext.engine.optimizing import non_finite
-from sb3_ext.engine.program import noise_table, noisy_layers
 from sb3_ext.engine.q_engine import QObjective, UpdateDetails
-from sb3_ext.engine.q_plan import DISTRIBUTIONS, FlatNetworks, QPlan
-from sb3_ext.engine.support import check_learning, check_modules, check_observations, require
-from sb3_ext.engine.threads import MOST_SHARDS, run_update
-from sb3_ext.engine.watch import NetworkWatch, watch_classes
-from sb3_ext.engine.workspace import Features
+from sb3_ext.engine.support import check_observations, require
+from sb3_ext.engine.workspace import Block, Features, Workspace
 from sb3_ext.networks.multitask_q_network import MultiTaskQNetwork
 from sb3_ext.networks.q_network import QNetwork
 from sb3_ext.policies.dqn import DQNPolicy
 from sb3_ext.replay.batch import Batch
+from sb3_ext.rules.distributions import Categorical, Quantile, Scalar
 from sb3_ext.rules.losses import Huber, Loss, SquaredError
 
 _PLANS_KEPT = 8
+_DISTRIBUTIONS = {Scalar: q_learning.SCALAR, Quantile: q_learning.QUANTILE, Categorical: q_learning.CATEGORICAL}
 
 
 class FusedQEngine:
-    """Raises `Unsupported`, with the model untouched, where it does not apply.
+    """Acts and learns for a DQN policy in compiled calls, or raises `Unsupported` with the model untouched.
 
     `targets` are all the networks that may be bootstrapped from, in the order in which `update` is given them.
     """
@@ -38,64 +36,44 @@ class FusedQEngine:
     name = "fused"
     needs_modes = False
 
-    def __init__(self, policy: Any, targets: Sequence[nn.Module], loss: Loss) -> None:
+    def __init__(self, policy: sb3.DQNPolicy, targets: Sequence[nn.Module], loss: Loss) -> None:
         check_observations(policy.observation_space)
-        check_modules(policy, known=(DQNPolicy, QNetwork, MultiTaskQNetwork))
-        online = policy.q_net
+        online, known = policy.q_net, (DQNPolicy, QNetwork, MultiTaskQNetwork)
+        network = FusedNetwork(online, [policy.optimizer], targets=targets, frozen=["prior"], owner=policy, known=known)
+        assert isinstance(online, QNetwork)
         distribution = type(online.architecture.distribution)
-        require(distribution in DISTRIBUTIONS, f"the distribution {distribution.__name__}")
+        require(distribution in _DISTRIBUTIONS, f"the distribution {distribution.__name__}")
         require(type(loss) in (Huber, SquaredError), f"the loss {type(loss).__name__}")
-        require(all(_structure(target) == _structure(online) for target in targets), "a target unlike the network")
-        self._policy, trained = (
-            policy,
-            [(name, p) for name, p in online.named_parameters() if not name.startswith("prior.")],
-        )
-        check_learning(policy.optimizer, trained)
-
-        networks = [online, *targets]
-        self.noise = [[layer.noise for layer in noisy_layers(network)] for network in networks]
-        layout, noise_layout = FlatLayout(list(online.parameters())), FlatLayout(self.noise[0])
-        self._flat = FlatNetworks(
-            layout=layout,
-            weights=aligned_zeros(2, len(networks), layout.size),
-            noise=aligned_zeros(2, len(networks), noise_layout.size),
-            noisy_layers=noise_table(noisy_layers(online), layout, noise_layout),
-            gradients=aligned_zeros(MOST_SHARDS, layout.size),
-        )
-        self._features = Features(policy.observation_space)
-        self.plan = lru_cache(_PLANS_KEPT)(partial(QPlan, online, self._flat, self._features.size))
+        self._policy, self._network, self._features = policy, network, Features(policy.observation_space)
+        self.plan = lru_cache(_PLANS_KEPT)(partial(QPlan, online, network, self._features.size))
         self.plan(len(online.exists), False)  # finds the layers that do not fit
-        for index, network in enumerate(networks):
-            layout.move_in(list(network.parameters()), self._flat.weights[0, index])
-            noise_layout.move_in(self.noise[index], self._flat.noise[0, index])
-        self._adam = FlatAdam(policy.optimizer, layout, self._flat.gradients[0])
-        self._online_watch, self._whole_watch = NetworkWatch([online], [policy]), NetworkWatch([policy, *targets[1:]])
-        self.classes = watch_classes(policy.modules())
+        network.take_over()
+        self.noise, self.classes = network.noise, network.classes
         self._last: tuple[QPlan | None, float] = None, 0.0
 
     def can_act(self) -> bool:
-        return self._online_watch.is_unchanged()
+        return self._network.can_act()
 
     def can_train(self) -> bool:
-        return self._whole_watch.is_unchanged() and self._adam.still_applies(self._policy.optimizer)
+        return self._network.can_train(self._policy.optimizer)
 
-    def q_values(self, observations: Any, noisy: bool) -> np.ndarray:
+    def q_values(self, observations: np.ndarray, noisy: bool) -> np.ndarray:
+        """Return [envs, heads, branches, actions], with fresh noise if `noisy`."""
         if noisy:
-            for noise in self.noise[0]:
-                noise.normal_()
-        return act(self.plan(len(observations), False).program, self._features(observations), noisy)
+            self._network.resample_noise()
+        plan = self.plan(len(observations), False)
+        return q_learning.act_packed(plan.for_acting, self._features(observations), noisy)
 
     def update(self, batch: Batch, targets: Sequence[nn.Module], objective: QObjective) -> float:
+        """Take one gradient step toward the mean of `targets`, and return the loss."""
         if batch.rewards is not None:  # otherwise a shortcut has drawn it into the workspace
             self._load(batch if isinstance(batch.rewards, np.ndarray) else batch.to_arrays())
         plan = self._loaded
-        for of_network in self.noise[: 1 + len(targets)]:
-            for noise in of_network:
-                noise.normal_()
-        greedy_backup = q_update.DOUBLE if objective.double else q_update.MAXIMUM
+        self._network.resample_noise(len(targets))
+        greedy_backup = q_learning.DOUBLE if objective.double else q_learning.MAXIMUM
         settings = (
             len(targets),
-            greedy_backup if batch.next_policy is None else q_update.GIVEN_POLICY,
+            greedy_backup if batch.next_policy is None else q_learning.GIVEN_POLICY,
             type(objective.loss) is SquaredError,
             getattr(objective.loss, "delta", 0.0),
             objective.max_grad_norm,
@@ -104,9 +82,8 @@ class FusedQEngine:
         )
         if settings != plan.settings:
             plan.learning.settings[0] = plan.settings = settings
-        adam = self._adam.current()
-        plan.held = plan.held or hold((plan.program, plan.learning, adam))
-        loss, norm = run_update(q_update.update, plan.n_shards, plan.held)
+        self._network.optimizers[0].sync()
+        loss, norm = run_update(q_learning.update, plan.n_shards, plan.for_update)
         if not math.isfinite(loss + norm):
             if plan.learning.results[:, 1].any():
                 raise RuntimeError(f"an action in the batch is out of bounds for {self._policy.action_space}")
@@ -114,32 +91,116 @@ class FusedQEngine:
         self._last = plan, norm
         return loss
 
-    def expect(self, plan: QPlan) -> None:
-        """The next batch goes into this plan's workspace."""
+    def expect(self, plan: "QPlan") -> None:
+        """Prepare this plan's workspace to receive the next batch."""
         self._loaded = plan
         if not plan.holds_defaults:
             for name, default in plan.defaults.items():
-                plan.ports[name].fill(default)
+                plan.views[name].fill(default)
             plan.holds_defaults = True
 
     def _load(self, batch: Batch) -> None:
         self.expect(plan := self.plan(len(batch.rewards), True))
         observations = self._features(batch.observations), self._features(batch.next_observations)
         steps = batch.actions, batch.rewards, batch.discounts, batch.terminals
-        q_update.load(plan.program.layout, plan.program.values, *observations, *steps)
+        q_learning.load(plan.program.layout, plan.program.values, *observations, *steps)
         choices = batch.next_legal if batch.next_policy is None else batch.next_policy
         for name, given in (("weights", batch.weights), ("head_masks", batch.head_masks), ("next_choices", choices)):
             if given is not None:
-                plan.ports[name].write(given)
+                plan.views[name].write(given)
                 plan.holds_defaults = False
 
     def details(self) -> UpdateDetails | None:
+        """Describe the last batch, before its update."""
         plan, norm = self._last
         if plan is None:
             return None
-        q_taken, q_best, td_errors, losses = plan.ports["details"].read().reshape(plan.batch_size, 4, -1).swapaxes(0, 1)
+        q_taken, q_best, td_errors, losses = plan.views["details"].read().reshape(plan.batch_size, 4, -1).swapaxes(0, 1)
         return UpdateDetails(q_taken, q_best, td_errors, losses, norm)
 
 
-def _structure(network: nn.Module) -> list[Any]:
-    return [*map(type, network.modules()), *(parameter.shape for parameter in network.parameters())]
+class QPlan:
+    """A Q-network laid out for batches of one size: its workspace, and the arguments of the kernels."""
+
+    def __init__(self, online: QNetwork, network: FusedNetwork, n_features: int, batch_size: int, learns: bool) -> None:
+        architecture, exists = online.architecture, online.exists.numpy()
+        n_tasks, n_branches, n_actions = exists.shape
+        n_heads, n_atoms, n_choices = architecture.n_heads, architecture.distribution.n_outputs, exists[0].size
+        if batch_size % n_tasks:
+            raise ValueError(f"a batch holds the {n_tasks} tasks in turn, so it cannot have {batch_size} rows")
+        work = sum(tensor.numel() for name, tensor in online.named_parameters() if name.endswith("weight"))
+        self.batch_size, self.n_shards = batch_size, count_shards(batch_size // n_tasks, work) if learns else 1
+        space = Workspace(batch_size, n_tasks, self.n_shards)
+
+        head_rows = (n_choices + architecture.dueling) * n_atoms
+        n_rows = {"inputs": n_features, "outputs": n_heads * head_rows, "prior_outputs": n_heads * head_rows}
+        n_rows |= {"shares": n_choices, "atoms": n_heads * n_choices * n_atoms, "q_values": n_heads * n_choices}
+        if learns:
+            n_rows |= {"observations": n_features, "next_observations": n_features, "actions": n_branches}
+            n_rows |= {"rewards": 1, "discounts": 1, "terminals": 1, "weights": 1, "head_masks": n_heads}
+            n_rows |= {"next_choices": n_choices, "next_atoms": n_rows["atoms"], "targets": n_heads * n_atoms}
+            n_rows |= {"details": 4 * n_heads, "scratch": 2 * n_atoms}
+        blocks = space.blocks(n_rows)
+        operations = _operations(online, network, space, blocks["inputs"], blocks["outputs"])
+        of_prior = _operations(online.prior, network, space, blocks["inputs"], blocks["prior_outputs"])
+        space.allocate()
+        space.columns(blocks["shares"])[...] = (exists / exists.sum(axis=-1, keepdims=True)).reshape(n_tasks, -1)
+        self.views = {name: space.view(block) for name, block in blocks.items()}
+
+        fields: dict[str, float] = {"n_tasks": n_tasks, "n_samples": space.n_samples, "n_features": n_features}
+        fields |= {"n_heads": n_heads, "n_branches": n_branches, "n_actions": n_actions, "n_atoms": n_atoms}
+        fields |= {"head_rows": head_rows, "dueling": architecture.dueling, "prior_scale": architecture.prior_scale}
+        fields["distribution"] = _DISTRIBUTIONS[type(architecture.distribution)]
+        layout = space.layout(q_learning.Q_LAYOUT, blocks, **fields)
+        support = np.full(n_atoms, 1 / n_atoms, np.float32)
+        if isinstance(architecture.distribution, Categorical):
+            support = architecture.distribution.support().numpy()
+        self.program = q_learning.QProgram(layout, operations, of_prior, support, network.parameters, space.values)
+        if learns:
+            settings, results = np.zeros(1, q_learning.SETTINGS), np.zeros((self.n_shards, 2))
+            self.learning = q_learning.QLearning(settings, network.gradients(space, operations), results)
+        self._adam, self.scale = network.optimizers[0].state, 1 / (batch_size * n_heads * n_branches)
+        self.settings: tuple[float, ...] = ()  # as last written to `learning.settings`
+        # What stands in for the parts that a batch may lack.
+        self.defaults: dict[str, ArrayLike] = {
+            "weights": 1,
+            "head_masks": 1,
+            "next_choices": exists.reshape(n_tasks, -1),
+        }
+        self.holds_defaults = False
+
+    @cached_property
+    def for_acting(self) -> Packed:
+        return pack(self.program)
+
+    @cached_property
+    def for_update(self) -> Packed:
+        return pack((self.program, self.learning, self._adam))
+
+
+def _operations(
+    module: QNetwork | None, network: FusedNetwork, space: Workspace, inputs: Block, outputs: Block
+) -> np.ndarray:
+    """Read `QNetwork.last_layer` into a table of operations."""
+    graph = Graph(network, space)
+    if isinstance(module, MultiTaskQNetwork):
+        _add_tasks(graph, module, space, inputs, outputs.split(module.architecture.n_heads))
+    elif module is not None:
+        graph.add(module.q_net, [inputs], outputs.split(module.architecture.n_heads))
+    return graph.table()
+
+
+def _add_tasks(graph: Graph, module: MultiTaskQNetwork, space: Workspace, inputs: Block, outputs: list[Block]) -> None:
+    """Separate tasks meet in the trunk side by side, as more columns; joint ones one below the other, as more rows."""
+    architecture, n_tasks = module.architecture, len(module.architecture.tasks)
+    members, width, joint = architecture.trunk_members, architecture.encoder_arch[-1], architecture.joint
+    encoded = space.block(members * width * (n_tasks if joint else 1))
+    by_member = (space.of_task(encoded, 0) if joint else encoded).split(members)
+    for task, shape in enumerate(architecture.tasks):
+        features = space.of_task(inputs.part(0, shape.n_features or 0), task)
+        results = [block.part(task * width, width) if joint else space.of_task(block, task) for block in by_member]
+        graph.add(module.encoders[task].children(), [features], results)
+    shared = graph.add(module.q_net, by_member)
+    for task in range(n_tasks):
+        own = shared if joint else [space.of_task(block, task) for block in shared]
+        graph.add(module.heads[task].children(), own, [space.of_task(block, task) for block in outputs])

@@ -1,19 +1,17 @@
 """One optimizer step on the torch path, with as few calls into torch as it takes and no wait for the device."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from sb3_ext.engine.watch import has_step_hooks
+from sb3_ext.engine.support import UNUSUAL_ADAM_SETTINGS, has_step_hooks
 from sb3_ext.errors import NonFiniteError
 from sb3_ext.rules import foreach
 
-UNUSUAL_ADAM_SETTINGS = ("amsgrad", "maximize", "differentiable", "decoupled_weight_decay")
-
 
 def non_finite(what: str, loss: float) -> NonFiniteError:
+    """Make the error for an update that was skipped because its loss or its gradient is not finite."""
     cause = f"{what} is {loss}" if not math.isfinite(loss) else f"the gradient of {what} is not finite"
     return NonFiniteError(
         f"{cause}; this update was not applied. Look for a NaN or an infinity in observations and rewards, "
@@ -22,8 +20,10 @@ def non_finite(what: str, loss: float) -> NonFiniteError:
 
 
 class Stepper:
-    """Backward, clipping and the step. A gradient that is not finite never reaches the weights on a CPU, nor with Adam
-    on a GPU, where it shows in the returned norm for the caller to check when it next waits for the device.
+    """Runs the backward pass, the clipping and the step of one optimizer.
+
+    A gradient that is not finite never reaches the weights on a CPU, nor with Adam on a GPU, where it shows in the
+    returned norm for the caller to check when it next waits for the device.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, what: str = "the loss") -> None:
@@ -31,7 +31,7 @@ class Stepper:
         self._state: object = None
 
     def step(self, loss: Tensor, max_norm: float | None = None, max_value: float | None = None) -> Tensor:
-        """Clips each element to `max_value` and then the whole to `max_norm`. Returns the norm between the two."""
+        """Descend `loss`, clipped by `max_value` and then by `max_norm`. Returns the norm between the two clippings."""
         optimizer = self.optimizer
         if optimizer.state is not self._state:  # new, or replaced by load_state_dict
             self._state, self._is_fused = optimizer.state, _use_fused_adam(optimizer)
@@ -66,8 +66,8 @@ class Stepper:
 
 
 @torch.no_grad()
-def _step_directly(optimizer: Any, parameters: list[Tensor], gradients: list[Tensor]) -> bool:
-    """Plain Adam's kernel without `step`'s bookkeeping, which on a small network takes twice as long as the kernel."""
+def _step_directly(optimizer: torch.optim.Optimizer, parameters: list[Tensor], gradients: list[Tensor]) -> bool:
+    """Call plain Adam's kernel without `step`'s bookkeeping, which on a small network takes twice as long."""
     group, states = optimizer.param_groups[0], [optimizer.state[parameter] for parameter in parameters]
     is_plain = type(optimizer) is torch.optim.Adam and len(optimizer.param_groups) == 1 and type(group["lr"]) is float
     is_complete = len(gradients) == len(parameters) and all(states) and len({p.dtype for p in parameters}) == 1

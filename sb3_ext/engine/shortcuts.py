@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext.engine.flat import round_up
 from sb3_ext.engine.fused_q import FusedQEngine
 from sb3_ext.engine.kernels import q_shortcuts
-from sb3_ext.engine.kernels.held import hold
-from sb3_ext.engine.watch import Watch
+from sb3_ext.engine.kernels.launch import pack
+from sb3_ext.engine.support import Watch
+from sb3_ext.engine.workspace import round_up
 from sb3_ext.policies.explorer import Explorer
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
@@ -37,11 +37,11 @@ class Shortcuts:
         self.engine, self.buffer, self._episode_heads = engine, buffer, episode_heads
         generator, self.lock = global_generator()
         program = engine.plan(buffer.n_envs, False).program
-        self.acting = hold(q_shortcuts.Acting(generator, program, explorer.choosing(), explorer.exists, episode_heads))
+        self.acting = pack(q_shortcuts.Acting(generator, program, explorer.choosing(), explorer.exists, episode_heads))
         self.noise, self.actions = engine.noise[0], np.zeros(buffer.n_envs, np.int64)
 
         self._replay = q_shortcuts.Replay(generator, buffer.arrays())
-        self.storing = hold(self._replay)
+        self.storing = pack(self._replay)
         self._batch_size, self._is_prioritized = 0, type(buffer.sampler) is PrioritizedSampler
         self._watch = Watch([vars(explorer), vars(buffer), vars(buffer.sampler), buffer.columns])
         self._parts, self._n_attributes = _written_parts(buffer), len(vars(buffer))
@@ -61,7 +61,7 @@ class Shortcuts:
         if batch_size != self._batch_size:
             self._plan = plan = self.engine.plan(round_up(batch_size, buffer.n_tasks), True)
             drawn = np.zeros(plan.batch_size, np.int64)
-            self._sampling = hold(q_shortcuts.Sampling(self._replay, plan.program.layout, plan.program.values, drawn))
+            self._sampling = pack(q_shortcuts.Sampling(self._replay, plan.program.layout, plan.program.values, drawn))
             self._batch, self._batch_size = Batch(None, None, None, None, None, None, indices=drawn), batch_size
         self.engine.expect(self._plan)
         beta = buffer.sampler.beta_at(clocks()) if self._is_prioritized else 0.0

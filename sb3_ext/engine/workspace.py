@@ -1,15 +1,40 @@
 """The memory that a batch of one size passes through: rows are features, and columns are samples."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
-from sb3_ext.engine.flat import aligned_zeros, round_up
 from sb3_ext.engine.kernels.simd import WIDTH
+
+CACHE_LINE = 16  # in floats
+
+
+def round_up(count: int, multiple: int = WIDTH) -> int:
+    return -(-count // multiple) * multiple
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """Allocate a float32 array that starts on a cache line."""
+    size = int(np.prod(shape))
+    memory = np.zeros(size + CACHE_LINE, np.float32)
+    start = -(memory.ctypes.data // memory.itemsize) % CACHE_LINE
+    return memory[start : start + size].reshape(shape)
+
+
+def record(dtype: np.dtype, **fields: float) -> np.ndarray:
+    """Make an array of one record, with zeros in the fields that are not given."""
+    array = np.zeros(1, dtype)
+    for name, value in fields.items():
+        array[name] = value
+    return array
 
 
 class Block(NamedTuple):
+    """A rectangle of the workspace: some features of some samples."""
+
     row: int
     n_rows: int
     column: int
@@ -23,24 +48,28 @@ class Block(NamedTuple):
 
 
 class Workspace:
-    """Hand out blocks, then `allocate`. Each task has its own columns, padded to whole vectors.
+    """Hands out blocks, and then allocates them as `values`: [shards, rows, stride].
 
-    A large batch is cut into shards, which threads can work on at the same time.
+    Each task has its own columns, padded to whole vectors. A large batch is cut into shards, which threads can work on
+    at the same time.
     """
 
     def __init__(self, batch_size: int, n_tasks: int = 1, n_shards: int = 1) -> None:
-        self.batch_size, self.n_tasks, self.n_shards = batch_size, n_tasks, n_shards
+        self.n_tasks, self.n_shards, self.n_rows = n_tasks, n_shards, 0
         self.n_samples = batch_size // (n_tasks * n_shards)  # of one task in one shard
         self.task_columns = round_up(self.n_samples)
         self.n_columns = n_tasks * self.task_columns
         # Rows that lie a large power of two apart would share the same few cache sets.
         self.stride = self.n_columns + (2 * WIDTH if self.n_columns % 64 == 0 else 0)
-        self._n_rows = 0
 
     def block(self, n_rows: int, columns_of: Block | None = None) -> Block:
-        self._n_rows += n_rows
+        """Reserve the next rows, over all columns or over those of another block."""
+        self.n_rows += n_rows
         columns = (0, self.n_columns) if columns_of is None else columns_of[2:]
-        return Block(self._n_rows - n_rows, n_rows, *columns)
+        return Block(self.n_rows - n_rows, n_rows, *columns)
+
+    def blocks(self, n_rows: Mapping[str, int]) -> dict[str, Block]:
+        return {name: self.block(count) for name, count in n_rows.items()}
 
     def of_task(self, block: Block, task: int) -> Block:
         return block._replace(column=task * self.task_columns, n_columns=self.task_columns)
@@ -48,28 +77,33 @@ class Workspace:
     def offset(self, block: Block) -> int:
         return block.row * self.stride + block.column
 
-    def allocate(self) -> None:
-        self.values = aligned_zeros(self.n_shards, self._n_rows, self.stride)
+    def layout(self, dtype: np.dtype, blocks: Mapping[str, Block], **fields: float) -> np.ndarray:
+        """Make the record in which a kernel finds the stride, the first row of each named block, and `fields`."""
+        rows = {name: block.row for name, block in blocks.items()}
+        return record(dtype, stride=self.stride, n_columns=self.n_columns, **rows, **fields)
 
-    def columns(self, block: Block) -> np.ndarray:
-        """A view as [shards, columns, tasks, rows], padding included."""
-        rows = self.values[:, block.row : block.row + block.n_rows, : self.n_columns]
+    def allocate(self) -> None:
+        self.values = aligned_zeros(self.n_shards, self.n_rows, self.stride)
+
+    def columns(self, block: Block, memory: np.ndarray | None = None) -> np.ndarray:
+        """View a block of `values`, or of their gradients, as [shards, columns, tasks, rows], padding included."""
+        rows = (self.values if memory is None else memory)[:, block.row : block.row + block.n_rows, : self.n_columns]
         return rows.reshape(self.n_shards, block.n_rows, self.n_tasks, self.task_columns).transpose(0, 3, 2, 1)
 
-    def port(self, block: Block) -> "Port":
-        return Port(self.columns(block)[:, : self.n_samples])
+    def view(self, block: Block, memory: np.ndarray | None = None) -> "BatchView":
+        return BatchView(self.columns(block, memory)[:, : self.n_samples])
 
 
-class Port:
+class BatchView:
     """A block seen as the [batch, rows] that the rest of the package uses. NumPy does the transposing and casting."""
 
     def __init__(self, view: np.ndarray) -> None:
         self._view, self._shape = view, view.shape
 
-    def write(self, batch: Any) -> None:
+    def write(self, batch: np.ndarray) -> None:
         self._view[...] = batch.reshape(self._shape)
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: ArrayLike) -> None:
         self._view[...] = value
 
     def read(self) -> np.ndarray:
@@ -77,7 +111,7 @@ class Port:
 
 
 class Features:
-    """SB3's preprocessing and FlattenExtractor, for arrays. What they would refuse is refused here."""
+    """Flattens or one-hot encodes observations as SB3's preprocessing does, and refuses what that would refuse."""
 
     def __init__(self, space: spaces.Space) -> None:
         self._classes: np.ndarray | None = None

@@ -1,6 +1,7 @@
-"""Dense layers that may be noisy, may hold a whole ensemble, or both."""
+"""The layers of a Q-network's MLP, which may be noisy, may hold a whole ensemble, or both."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +42,23 @@ class Dense(nn.Module):
         return f"{self.in_features} -> {self.out_features}, members={self.members}, noisy={self.is_noisy}"
 
 
+class EnsembleLayerNorm(nn.Module):
+    """Layer normalization (Ba et al., 2016) of [members, batch, features], with a gain and a bias for each member."""
+
+    def __init__(self, features: int, members: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.features, self.members, self.eps = features, members, eps
+        self.weight = nn.Parameter(torch.ones(members, features))
+        self.bias = nn.Parameter(torch.zeros(members, features))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        standardized = nn.functional.layer_norm(inputs, (self.features,), eps=self.eps)
+        return standardized * self.weight.unsqueeze(1) + self.bias.unsqueeze(1)
+
+    def extra_repr(self) -> str:
+        return f"{self.features}, members={self.members}, eps={self.eps}"
+
+
 class Stack(nn.Sequential):
     """A Sequential that tells its layers whether to use their noise. Training mode would not do: SB3 acts in eval."""
 
@@ -51,16 +69,20 @@ class Stack(nn.Sequential):
 
 
 def dense(in_features: int, out_features: int, members: int, noise_std: float | None) -> nn.Module:
+    """Make a dense layer: torch's own where that will do, so that a plain network has SB3's modules."""
     if members == 1 and noise_std is None:
         return nn.Linear(in_features, out_features)
     return Dense(in_features, out_features, members, noise_std)
 
 
 def hidden_layers(
-    sizes: Sequence[int], activation: type[nn.Module], members: int, noise_std: float | None
+    sizes: Sequence[int], activation: type[nn.Module], members: int, noise_std: float | None, layer_norm: bool = False
 ) -> list[nn.Module]:
-    """A dense layer and an activation from each size to the next."""
+    """Make a dense layer, a LayerNorm if asked for, and an activation from each size to the next."""
     layers: list[nn.Module] = []
-    for index in range(len(sizes) - 1):
-        layers += [dense(sizes[index], sizes[index + 1], members, noise_std), activation()]
+    for in_features, out_features in pairwise(sizes):
+        layers.append(dense(in_features, out_features, members, noise_std))
+        if layer_norm:
+            layers.append(nn.LayerNorm(out_features) if members == 1 else EnsembleLayerNorm(out_features, members))
+        layers.append(activation())
     return layers

@@ -11,8 +11,8 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
 
 from sb3_ext.engine.q_engine import QObjective, UpdateDetails
+from sb3_ext.engine.support import Watch
 from sb3_ext.engine.torch_q import TorchQEngine
-from sb3_ext.engine.watch import Watch
 from sb3_ext.errors import NonFiniteError, WorkerError
 from sb3_ext.parallel.modes import HogwildMode
 from sb3_ext.parallel.sharing import packed, saved_tensors, unpacked

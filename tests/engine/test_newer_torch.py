@@ -45,7 +45,7 @@ def test_without_adams_kernel_the_optimizer_steps_itself(change, monkeypatch):
 
 def test_where_hooks_cannot_be_read_the_fused_engine_names_the_part(monkeypatch):
     usual = trained()
-    monkeypatch.setattr("sb3_ext.engine.watch._OPTIMIZERS", object())
+    monkeypatch.setattr("sb3_ext.engine.support._OPTIMIZERS", object())
     model = trained(engine="auto")
     assert model.active_engine == "torch"
     assert_same_weights(model, usual, 1e-5)

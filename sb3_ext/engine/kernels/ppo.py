@@ -1,15 +1,21 @@
-"""Acting with an actor-critic, and a whole PPO update as `engine.torch_ppo` defines it."""
+"""PPO on a `FusedNetwork`: acting with an actor-critic, and a whole update as the torch engine defines it."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from sb3_ext.engine.kernels import sparse
-from sb3_ext.engine.kernels.adam import APPLY, DIFFERENTIATE, PREPARE, adam_step, clip_elements, sum_shards
-from sb3_ext.engine.kernels.dense import backward, forward
-from sb3_ext.engine.kernels.functions import exp, fill, softmax
-from sb3_ext.engine.kernels.held import Held
+from sb3_ext.engine.kernels.launch import APPLY, DIFFERENTIATE, PREPARE, Packed
+from sb3_ext.engine.kernels.matmul import LEAST_SPARSE_INPUTS, scatter
+from sb3_ext.engine.kernels.network import (
+    Gradients,
+    Parameters,
+    backward,
+    forward,
+    optimizer_step,
+    shard_of,
+    total_gradient,
+)
 from sb3_ext.engine.kernels.simd import (
     WIDTH,
     Lanes,
@@ -17,11 +23,14 @@ from sb3_ext.engine.kernels.simd import (
     Vector,
     absolute,
     clip,
+    exp,
+    fill,
     if_greater,
     is_equal,
     lane_sum,
     lanes,
     pointer,
+    softmax,
     vector,
 )
 from sb3_ext.errors import NonFiniteError
@@ -42,25 +51,30 @@ POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION, LOSS = range(6)
 
 
 class PPOProgram(NamedTuple):
+    """What acting needs, for batches of one size."""
+
     layout: np.ndarray  # one PPO_LAYOUT
-    layers: np.ndarray
+    operations: np.ndarray
     branch_sizes: np.ndarray  # empty for Gaussian actions
-    weights: np.ndarray
+    parameters: Parameters
     values: np.ndarray  # the workspace: [shards, rows, stride]
 
 
 class PPOLearning(NamedTuple):
+    """What an update needs besides."""
+
     settings: np.ndarray  # one SETTINGS
-    deltas: np.ndarray  # shaped as the workspace
-    scratch: np.ndarray  # [shards, size]
-    gradients: np.ndarray  # [shards, weights]
+    gradients: Gradients
     measures: np.ndarray  # [shards, 6]; the first row ends up with the total
 
 
 @kernel()
-def act(held: Held, generator: Generator, observations: np.ndarray, draws: bool) -> None:
-    """Without `draws` no random number is used, and only the values count."""
-    program, (actions, values, log_probs) = held.contents
+def act(packed: Packed, generator: Generator, observations: np.ndarray, draws: bool) -> None:
+    """Fill the packed actions, values and log-probabilities.
+
+    Without `draws` no random number is used, and only the values count.
+    """
+    program, (actions, values, log_probs) = packed.contents
     at, rows, n_envs = program.layout[0], program.values[0], len(observations)
     n_draws = at.old_values - at.actions
     for env in range(n_envs):
@@ -79,8 +93,9 @@ def act(held: Held, generator: Generator, observations: np.ndarray, draws: bool)
 
 @kernel(entry=False)
 def _sample(program: PPOProgram) -> None:
-    at, weights, values = program.layout[0], pointer(program.weights, 0), pointer(program.values, 0)
-    forward(program.layers, weights, values, at.stride)
+    """Run the network, and turn the `draws` rows into actions and their log-probabilities."""
+    at, weights, values = program.layout[0], pointer(program.parameters.weights, 0), pointer(program.values, 0)
+    forward(program.operations, weights, values, at.stride)
     for column in range(0, at.n_columns, WIDTH):
         rows, log_prob, first = lanes(values + column, at.stride), vector(0), 0
         for branch in range(len(program.branch_sizes)):
@@ -103,9 +118,9 @@ def _sample(program: PPOProgram) -> None:
 
 
 @kernel(threaded=True)
-def update(stages: int, first: int, last: int, held: Held, table: np.ndarray, chosen: np.ndarray) -> float:
+def update(stages: int, first: int, last: int, packed: Packed, table: np.ndarray, chosen: np.ndarray) -> float:
     """Learn from the `chosen` rows of `table`, if the loss and the returned norm are finite and the KL is low."""
-    program, learning, adam = held.contents
+    program, learning, adam = packed.contents
     settings, measures = learning.settings[0], learning.measures
     if stages & PREPARE:
         _gather(program, table, chosen, settings.normalize_advantage != 0 and len(chosen) > 1)
@@ -119,15 +134,14 @@ def update(stages: int, first: int, last: int, held: Held, table: np.ndarray, ch
             measures[0, measure] += measures[shard, measure]
     total = measures[0]
     total[LOSS] = total[POLICY_LOSS] + settings.ent_coef * total[ENTROPY_LOSS] + settings.vf_coef * total[VALUE_LOSS]
-    gradients = sum_shards(learning.gradients)
-    norm = clip_elements(adam, gradients, np.inf)
-    if np.isfinite(total[LOSS] + norm) and total[KL] <= settings.kl_limit:
-        adam_step(adam, pointer(program.weights, 0), gradients, norm, settings.max_grad_norm)
-    return norm
+    gradients = total_gradient(program.parameters, learning.gradients)
+    allowed = np.isfinite(total[LOSS]) and total[KL] <= settings.kl_limit
+    return optimizer_step(adam, program.parameters, gradients, settings.max_grad_norm, np.inf, allowed)
 
 
 @kernel(entry=False)
 def _gather(program: PPOProgram, table: np.ndarray, chosen: np.ndarray, standardize: bool) -> None:
+    """Copy the `chosen` rows of `table` into the workspace's columns."""
     at, values, count = program.layout[0], program.values, len(chosen)
     advantages, mean, scale = at.advantages - at.inputs, 0.0, 1.0
     if standardize:
@@ -137,14 +151,14 @@ def _gather(program: PPOProgram, table: np.ndarray, chosen: np.ndarray, standard
         for row in chosen:
             squares += (table[row, advantages] - mean) * (table[row, advantages] - mean)
         scale = 1 / (np.sqrt(squares / (count - 1)) + 1e-8)
-    n_scattered = table.shape[1] // WIDTH * WIDTH if table.shape[1] >= sparse.LEAST_INPUTS else 0
+    n_scattered = table.shape[1] // WIDTH * WIDTH if table.shape[1] >= LEAST_SPARSE_INPUTS else 0
     for shard in range(len(values)):
         inputs = lanes(pointer(values, (shard * values.shape[1] + at.inputs) * at.stride), WIDTH)
         fill(inputs, n_scattered * at.stride // WIDTH, vector(0))
     for position in range(count):
         shard, column = divmod(position, count // len(values))
         destination = pointer(values, (shard * values.shape[1] + at.inputs) * at.stride + column)
-        sparse.scatter(pointer(table, chosen[position] * table.shape[1]), n_scattered, destination, at.stride)
+        scatter(pointer(table, chosen[position] * table.shape[1]), n_scattered, destination, at.stride)
         for field in range(n_scattered, table.shape[1]):
             values[shard, at.inputs + field, column] = table[chosen[position], field]
         values[shard, at.advantages, column] = (table[chosen[position], advantages] - mean) * scale
@@ -152,20 +166,17 @@ def _gather(program: PPOProgram, table: np.ndarray, chosen: np.ndarray, standard
 
 @kernel(entry=False)
 def _differentiate(program: PPOProgram, learning: PPOLearning, shard: int) -> None:
-    at, settings, offset = program.layout[0], learning.settings[0], shard * program.values[0].size
-    weights, values, deltas = (
-        pointer(program.weights, 0),
-        pointer(program.values, offset),
-        pointer(learning.deltas, offset),
-    )
-    gradients, measures = pointer(learning.gradients, shard * learning.gradients.shape[1]), learning.measures[shard]
+    """Compute one shard's measures and the gradient of its loss."""
+    at, settings, measures = program.layout[0], learning.settings[0], learning.measures[shard]
+    weights, gradients = pointer(program.parameters.weights, 0), shard_of(learning.gradients.weights, shard)
+    values, deltas = shard_of(program.values, shard), shard_of(learning.gradients.deltas, shard)
     is_gaussian = len(program.branch_sizes) == 0
     for measure in range(len(measures)):
         measures[measure] = 0
     for axis in range(at.n_outputs if is_gaussian else 0):
         gradients[at.log_std + axis] = 0
 
-    forward(program.layers, weights, values, at.stride)
+    forward(program.operations, weights, values, at.stride)
     for column in range(0, at.n_columns, WIDTH):
         rows, slopes = lanes(values + column, at.stride), lanes(deltas + column, at.stride)
         share = rows[at.weights]  # 1 / the batch size, and 0 for padding
@@ -186,13 +197,12 @@ def _differentiate(program: PPOProgram, learning: PPOLearning, shard: int) -> No
         error = value - rows[at.returns]
         measures[VALUE_LOSS] += lane_sum(share * error * error)
         slopes[at.values] = if_greater(absolute(change), limit, 0, 2 * settings.vf_coef * share * error)
-    scratch = pointer(learning.scratch, shard * learning.scratch.shape[1])
-    backward(program.layers, weights, values, deltas, at.stride, gradients, scratch)
+    backward(program.operations, weights, values, at.stride, learning.gradients, shard)
 
 
 @kernel(entry=False, inline=True)
 def _policy_loss(at: np.record, settings: np.record, rows: Lanes, log_prob: Vector, measures: np.ndarray) -> Vector:
-    """Adds to `measures`, and returns the gradient with respect to `log_prob`."""
+    """Add the clipped surrogate loss to `measures`, and return its gradient with respect to `log_prob`."""
     share, limit = rows[at.weights], settings.clip_range
     log_ratio = if_greater(share, 0, log_prob - rows[at.old_log_probs], 0)
     ratio, advantage = exp(log_ratio), share * rows[at.advantages]
@@ -205,6 +215,7 @@ def _policy_loss(at: np.record, settings: np.record, rows: Lanes, log_prob: Vect
 
 @kernel(entry=False, inline=True)
 def _gaussian(at: np.record, log_stds: Pointer, rows: Lanes) -> tuple[Vector, Vector]:
+    """Return the actions' log-probability and the entropy."""
     log_prob, entropy = vector(0), vector(0)
     for axis in range(at.n_outputs):
         score = (rows[at.actions + axis] - rows[at.outputs + axis]) * math.exp(-log_stds[axis])
@@ -232,7 +243,7 @@ def _gaussian_backward(
 
 @kernel(entry=False, inline=True)
 def _categorical(at: np.record, sizes: np.ndarray, rows: Lanes, slopes: Lanes) -> tuple[Vector, Vector]:
-    """Leaves the entropy's gradient with respect to the logits in `slopes`."""
+    """Return the actions' log-probability and the entropy, whose gradient at the logits is left in `slopes`."""
     log_prob, entropy, first = vector(0), vector(0), 0
     for branch in range(len(sizes)):
         logits, probabilities = rows + (at.outputs + first), rows + (at.probabilities + first)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_ext.engine.kernels.held import Held
-from sb3_ext.engine.kernels.q_network import QProgram, act, put
-from sb3_ext.engine.kernels.q_update import load
+from sb3_ext.engine.kernels.launch import Packed
+from sb3_ext.engine.kernels.q_learning import QProgram, act, load, put
 from sb3_ext.replay.kernels import ReplayArrays, add_step, draw_indices, gather_windows
 from sb3_ext.rules.exploration import EPSILON, Choosing, draw_actions
 from sb3_ext.rules.randomness import Generator
@@ -37,9 +36,9 @@ class Sampling(NamedTuple):
 
 
 @kernel()
-def explore(held: Held, observations: np.ndarray, epsilon: float, actions: np.ndarray) -> None:
+def explore(packed: Packed, observations: np.ndarray, epsilon: float, actions: np.ndarray) -> None:
     """Fills `actions`, which is quicker than returning an array. A negative `epsilon` leaves the scheduled ones."""
-    generator, program, choosing, legal, episode_heads = held.contents
+    generator, program, choosing, legal, episode_heads = packed.contents
     if epsilon >= 0:
         for env in range(len(legal)):
             choosing.levels[EPSILON, env] = epsilon
@@ -51,7 +50,7 @@ def explore(held: Held, observations: np.ndarray, epsilon: float, actions: np.nd
 
 @kernel()
 def store(
-    held: Held,
+    packed: Packed,
     observations: np.ndarray,
     next_observations: np.ndarray,
     actions: np.ndarray,
@@ -59,7 +58,7 @@ def store(
     dones: np.ndarray,
 ) -> bool:
     """Stores nothing, and says so, unless the step is an ordinary one in which no episode ended."""
-    generator, replay = held.contents
+    generator, replay = packed.contents
     n_envs, n_features = len(replay.written), replay.observations.shape[1]
     fits = observations.shape == next_observations.shape == (n_envs, n_features)
     if not (fits and len(actions) == len(rewards) == len(dones) == n_envs) or dones.any():
@@ -69,9 +68,9 @@ def store(
 
 
 @kernel()
-def sample(held: Held, n_steps: int, gamma: float, beta: float) -> None:
+def sample(packed: Packed, n_steps: int, gamma: float, beta: float) -> None:
     """Draw a batch into the workspace."""
-    (generator, replay), layout, values, drawn = held.contents
+    (generator, replay), layout, values, drawn = packed.contents
     at, one = layout[0], np.intp(1)
     indices, weights = draw_indices(generator, replay, len(drawn), beta)
     if len(weights):

@@ -1,4 +1,4 @@
-"""Two types for numba, which LLVM turns into the host's vector instructions.
+"""Vector types for numba, which LLVM turns into the host's SIMD instructions, and elementary functions of them.
 
 A Vector is eight float32, with arithmetic. Lanes is a strip of memory eight wide: `lanes[row]` loads or stores one,
 and `lanes + rows` is the strip from that row on. The functions here exist only inside kernels.
@@ -7,19 +7,25 @@ and `lanes + rows` is the strip from that row on. The functions here exist only 
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Signature
 from numba.extending import lower_builtin, make_attribute_wrapper, models, register_model, type_callable
 
+from sb3_ext.storage.compiled import kernel
+
 WIDTH = 8
-# For annotations.
+# For annotations: these have no Python class, and numba checks their use when it compiles a kernel.
 Vector: TypeAlias = Any
 Lanes: TypeAlias = Any
 Pointer: TypeAlias = Any
+_Emitter: TypeAlias = Callable[..., ir.Value]
 
 VECTOR_IR = ir.VectorType(ir.FloatType(), WIDTH)
 POINTER = types.CPointer(types.float32)
@@ -38,13 +44,13 @@ _VECTOR, _LANES = _VectorType("Vector"), _LanesType("Lanes")
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: types.Type) -> None:
+    def __init__(self, manager: DataModelManager, numba_type: types.Type) -> None:
         super().__init__(manager, numba_type, VECTOR_IR)
 
 
 @register_model(_LanesType)
 class _LanesModel(models.StructModel):
-    def __init__(self, manager: Any, numba_type: types.Type) -> None:
+    def __init__(self, manager: DataModelManager, numba_type: types.Type) -> None:
         super().__init__(manager, numba_type, [("start", POINTER), ("stride", types.intp)])
 
 
@@ -53,6 +59,7 @@ make_attribute_wrapper(_LanesType, "stride", "stride")
 
 
 def splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Emit a vector with `value` in every lane."""
     first = builder.insert_element(VECTOR_IR(None), value, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), WIDTH)(None))
 
@@ -62,30 +69,33 @@ def vector_address(builder: ir.IRBuilder, start: ir.Value, offset: ir.Value) -> 
 
 
 def call_llvm(builder: ir.IRBuilder, name: str, *vectors: ir.Value) -> ir.Value:
+    """Emit a call of one of LLVM's vector intrinsics."""
     kind = ir.FunctionType(VECTOR_IR, [VECTOR_IR] * len(vectors))
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f32"), vectors)
 
 
-def _define(result: Any, *kinds: Any, as_: tuple[Callable[..., Any], ...] = ()) -> Callable[[Any], Any]:
+def _define(result: types.Type, *kinds: type, as_: Sequence[_Emitter] = ()) -> Callable[[_Emitter], _Emitter]:
     """Define a function, or the operators `as_`, by the IR that it emits. A number may stand in for a Vector."""
     accepted = [(_VectorType, types.Number) if kind is _VectorType else (kind,) for kind in kinds]
 
-    def decorate(emit: Callable[..., Any]) -> Any:
-        def result_type(*given: types.Type) -> Any:
+    def decorate(emit: _Emitter) -> _Emitter:
+        def result_type(*given: types.Type) -> types.Type | None:
             fits = all(map(isinstance, given, accepted))
             return result if fits and not (as_ and all(isinstance(one, types.Number) for one in given)) else None
 
-        def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        def lower(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+        ) -> ir.Value:
             items = zip(arguments, signature.args, kinds, strict=True)
             value = emit(builder, *(_converted(context, builder, *item) for item in items))
             return context.get_dummy_value() if value is None else value
 
-        typers: list[Any] = [
+        typers: list[Callable[..., types.Type | None]] = [  # numba reads the signature, so no *args
             lambda a: result_type(a),
             lambda a, b: result_type(a, b),
             lambda a, b, c: result_type(a, b, c),
+            lambda a, b, c, d: result_type(a, b, c, d),
         ]
-        typers.append(lambda a, b, c, d: result_type(a, b, c, d))  # numba reads the signature, so no *args
         for function in as_ or (emit,):
             type_callable(function)(lambda _: typers[len(kinds) - 1])
             for signature in itertools.product(*accepted):
@@ -96,7 +106,7 @@ def _define(result: Any, *kinds: Any, as_: tuple[Callable[..., Any], ...] = ()) 
     return decorate
 
 
-def _converted(context: Any, builder: ir.IRBuilder, value: ir.Value, given: types.Type, kind: Any) -> Any:
+def _converted(context: BaseContext, builder: ir.IRBuilder, value: ir.Value, given: types.Type, kind: type) -> ir.Value:
     if kind is _VectorType and given != _VECTOR:
         return splat(builder, context.cast(builder, value, given, types.float32))
     if kind is types.Integer:
@@ -208,3 +218,55 @@ def _llvm_function(name: str) -> Callable[[Vector], Vector]:
 
 
 sqrt, log, absolute, nearest = map(_llvm_function, ("sqrt", "log", "fabs", "rint"))
+
+_LOG2_E = 1.4426950408889634
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first has so few bits that its multiples are exact
+
+
+@kernel(entry=False, inline=True)
+def exp(x: Vector) -> Vector:
+    """Compute e^x as 2^n e^r with |r| <= ln(2) / 2, where seven terms of the series reach float32's precision."""
+    x = clip(x, -87.0, 88.0)
+    n = nearest(x * _LOG2_E)
+    r = x - n * _LN2_HIGH - n * _LN2_LOW
+    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
+    return series * power_of_two(n)
+
+
+@kernel(entry=False, inline=True)
+def tanh(x: Vector) -> Vector:
+    return 1 - 2 / (exp(x + x) + 1)
+
+
+@kernel(entry=False)
+def softmax(logits: Lanes, count: int, probabilities: Lanes) -> Vector:
+    """Fill `probabilities`, and return the log of the normaliser: a logit minus that is a log-probability."""
+    top = logits[0]
+    for row in range(1, count):
+        top = if_greater(logits[row], top, logits[row], top)
+    total = vector(0)
+    for row in range(count):
+        probabilities[row] = exp(logits[row] - top)
+        total += probabilities[row]
+    inverse = 1 / total
+    for row in range(count):
+        probabilities[row] *= inverse
+    return top + log(total)
+
+
+@kernel(entry=False, inline=True)
+def fill(rows: Lanes, count: int, value: Vector) -> None:
+    for row in range(count):
+        rows[row] = value
+
+
+@kernel(entry=False, inline=True)
+def copy(source: Lanes, count: int, destination: Lanes) -> None:
+    for row in range(count):
+        destination[row] = source[row]
+
+
+@kernel(entry=False, inline=True)
+def add_scaled(source: Lanes, scale: Vector, count: int, destination: Lanes) -> None:
+    for row in range(count):
+        destination[row] += scale * source[row]

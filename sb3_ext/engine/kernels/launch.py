@@ -1,0 +1,98 @@
+"""Calling kernels from Python: arguments packed once, and updates that threads share, with denormals flushed."""
+
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch
+from numba import types
+from numba.experimental import structref
+
+from sb3_ext.storage.compiled import kernel
+
+Result = TypeVar("Result")
+
+# An update is one call with all three stages, unless threads share out the shards of the middle one.
+PREPARE, DIFFERENTIATE, APPLY = 1, 2, 4
+MOST_SHARDS = 8
+_LEAST_COLUMNS = 32
+_LEAST_WORK_FOR_A_SHARD = 4_000_000  # waking a thread costs about as much as this many multiply-adds gain
+
+
+@structref.register
+class _PackedType(types.StructRef):
+    pass
+
+
+class Packed(structref.StructRefProxy):
+    """Arguments that numba has converted once. Inside a kernel, `contents` is what `pack` was given."""
+
+    contents: Any
+    _numba_type_: types.Type | None = None  # numba reads it in every call, and the base class has a slow property
+
+
+structref.define_proxy(Packed, _PackedType, ["contents"])
+
+
+def pack(contents: tuple[object, ...]) -> Packed:
+    """Convert a kernel's arrays ahead of time. Passing each in every call would cost more than the work itself."""
+    packed = _pack(contents)
+    packed._numba_type_ = super(Packed, packed)._numba_type_
+    return packed
+
+
+@kernel()
+def _pack(contents: tuple[object, ...]) -> Packed:
+    return Packed(contents)
+
+
+def count_shards(samples: int, work_per_sample: int) -> int:
+    """Choose into how many equal shards a batch is cut.
+
+    Size alone decides, so the order of sums, and every bit of the result, is the same on any number of threads.
+    """
+    most = min(samples * work_per_sample // _LEAST_WORK_FOR_A_SHARD, samples // _LEAST_COLUMNS, MOST_SHARDS)
+    return next(count for count in range(max(most, 1), 0, -1) if samples % count == 0)
+
+
+def run_update(
+    update: Callable[..., Result], n_shards: int, *arguments: object, stages: int = PREPARE | DIFFERENTIATE | APPLY
+) -> Result:
+    """Run `stages` of the kernel `update(stages, first_shard, last_shard, *arguments)`, on threads where that pays."""
+    n_threads = 1 if n_shards == 1 else min(n_shards, torch.get_num_threads(), _usable_cores())
+    if n_threads == 1 or not stages & DIFFERENTIATE:
+        return _flushing(update, stages, 0, n_shards, *arguments)
+    _flushing(update, stages & PREPARE, 0, 0, *arguments)
+    own, *others = pairwise(n_shards * thread // n_threads for thread in range(n_threads + 1))
+    jobs = [_pool(os.getpid()).submit(_flushing, update, DIFFERENTIATE, *shards, *arguments) for shards in others]
+    _flushing(update, DIFFERENTIATE, *own, *arguments)
+    for job in jobs:
+        job.result()
+    return _flushing(update, stages & APPLY, 0, 0, *arguments)
+
+
+def _flushing(update: Callable[..., Result], *arguments: object) -> Result:
+    """Adam's moments decay into denormals, which some CPUs handle a hundred times slower. The mode is per thread."""
+    if not update.overloads:  # type: ignore[attr-defined]
+        update(0, *arguments[1:])  # compile in the usual mode; no stage runs
+    if sys.float_info.min / 2 == 0:  # the user flushes already
+        return update(*arguments)
+    torch.set_flush_denormal(True)
+    try:
+        return update(*arguments)
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(MOST_SHARDS - 1, thread_name_prefix="sb3-ext")
