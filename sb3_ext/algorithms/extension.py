@@ -16,7 +16,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.options import Options
-from sb3_ext.envs.lean import make_lean
+from sb3_ext.envs.lean import wrap_env
 from sb3_ext.errors import InputError
 from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.schedules import Clocks, ScheduleSpec, parse_schedule
@@ -104,9 +104,7 @@ class Extension(BaseAlgorithm):
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        venv = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
-        make_lean(venv)
-        return venv
+        return wrap_env(env, verbose, monitor_wrapper)
 
     def _clocks(self) -> Clocks:
         progress = min(1 - self._current_progress_remaining, 1.0)

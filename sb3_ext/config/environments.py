@@ -15,21 +15,22 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, unwrap_vec_normalize
 
 from sb3_ext.config.env_ids import bare_id, find_env, is_atari, is_robotics
 from sb3_ext.config.recipe import Call, EnvRecipe, InstructionConfig
 from sb3_ext.config.registry import import_class, resolve_names
 from sb3_ext.envs.ale_vec_env import AleVecEnv
 from sb3_ext.envs.checks import FiniteCheck, broken_contract
+from sb3_ext.envs.lean import LeanVecEnv
 from sb3_ext.envs.masks import RecordFinalMask
 from sb3_ext.envs.observations import without_text
 from sb3_ext.envs.resumable import RecentMonitor, make_resumable
-from sb3_ext.envs.subprocess_env import ShieldedSubprocVecEnv
 from sb3_ext.envs.task_normalize import TaskNormalize
 from sb3_ext.envs.tasks import make_multitask_env
 from sb3_ext.envs.vector import EnvPoolVecEnv, in_sync_vector_env, make_pool
 from sb3_ext.errors import InputError, OptionError
+from sb3_ext.processes.worker_env import SubprocessVecEnv
 from sb3_ext.rules.validation import blamed_on
 
 logger = logging.getLogger("sb3_ext")
@@ -40,7 +41,7 @@ _SKIPPING_WRAPPERS = ("AtariWrapper", "MaxAndSkipEnv", "AtariPreprocessing")
 
 EnvFactory = Callable[[], gymnasium.Env]
 Wrapped = TypeVar("Wrapped", gymnasium.Env, VecEnv)
-_VEC_CLASSES: dict[str, Callable[[list[EnvFactory]], VecEnv]] = {"dummy": DummyVecEnv, "subproc": ShieldedSubprocVecEnv}
+_VEC_CLASSES: dict[str, Callable[[list[EnvFactory]], VecEnv]] = {"dummy": LeanVecEnv, "subproc": SubprocessVecEnv}
 
 
 def build_env(
@@ -57,8 +58,8 @@ def build_env(
 ) -> VecEnv:
     """`n_envs` copies of the env, or of each task. Unless `training`, statistics are frozen and rewards left raw."""
     factories = _Factories(recipe, env_kwargs or {}, training)
-    if vec_env == "subproc":  # a worker's error would reach us only as a broken pipe
-        factories.vectorize(DummyVecEnv, 1).close()
+    if vec_env == "subproc":  # a wrong recipe is refused before any process is started
+        factories.vectorize(LeanVecEnv, 1).close()
     if vec_env == "ale":
         venv = factories.emulators(n_envs)
     elif recipe.env_backend == "envpool":

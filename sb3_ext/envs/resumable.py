@@ -14,6 +14,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymResetReturn
 
+from sb3_ext.envs.lean import TransparentFinalMask
 from sb3_ext.envs.observations import Info
 from sb3_ext.envs.probing import wrappers_of
 from sb3_ext.storage.randomness import GENERATORS, generator_state, set_generator_state
@@ -129,7 +130,8 @@ class EpisodeLog(gymnasium.Wrapper):
         return data_equivalence(self._observation, saved["observation"], exact=True)
 
     def _others(self) -> list[gymnasium.Wrapper]:
-        return [wrapper for wrapper in wrappers_of(self.outermost) if wrapper is not self]
+        wrappers = wrappers_of(self.outermost)
+        return [each for each in wrappers if each is not self and not isinstance(each, TransparentFinalMask)]
 
     def _generators(self) -> State:
         return {name: generator_state(value) for name, value in vars(self.env).items() if type(value) in _GENERATORS}

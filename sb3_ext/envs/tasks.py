@@ -15,6 +15,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymResetReturn, GymStepReturn
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_ext.envs.lean import LeanVecEnv
 from sb3_ext.envs.masks import RecordFinalMask
 from sb3_ext.envs.resumable import RecentMonitor
 from sb3_ext.errors import InputError, OptionError, did_you_mean
@@ -196,7 +197,8 @@ def make_multitask_env(
         env = TaskEnv(own_env(names[index], monitor_file), task_set, index)
         return RecordFinalMask(env) if any(task.has_masks for task in task_set.tasks) else env
 
-    venv = vec_env_cls([partial(slot_env, slot) for slot in range(len(task_set.env_tasks))])
+    vectorize = LeanVecEnv if vec_env_cls is DummyVecEnv else vec_env_cls
+    venv = vectorize([partial(slot_env, slot) for slot in range(len(task_set.env_tasks))])
     if seed is not None:
         venv.seed(seed)
     return venv

@@ -15,8 +15,7 @@ from sb3_ext.config import RunConfig
 from sb3_ext.errors import InputError
 from sb3_ext.processes.ranks import refuse_ranks
 from sb3_ext.runs.aggregates import AGGREGATES
-from sb3_ext.runs.execution import Job, Outcome, Pool, Worker
-from sb3_ext.runs.execution.rehearsal import rehearse
+from sb3_ext.runs.execution import Job, Outcome, Pool, Worker, check_config
 from sb3_ext.runs.fine_tuning import fitted_to_agent
 from sb3_ext.runs.resuming import needs_trust, resume_command
 from sb3_ext.runs.saving import reserve_folder
@@ -50,7 +49,7 @@ def train_seeds(
     _check_seeds(seeds)
     config = fitted_to_agent(config)
     pool = Pool(config, min(workers, len(seeds)), executor, ray_address)
-    rehearse(config)
+    check_config(config)
     if tracking:
         group = tracking.group or as_group(f"{env_folder_name(config.env)}__{config.algo}__{secrets.token_hex(3)}")
         tracking = replace(tracking, group=group, tags=tracking.all_tags())  # a Ray node has another environment

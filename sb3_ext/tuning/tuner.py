@@ -14,9 +14,8 @@ from optuna.trial import FrozenTrial
 
 from sb3_ext.config import RunConfig
 from sb3_ext.errors import InputError, lack_of_space
-from sb3_ext.runs.execution import Pool
+from sb3_ext.runs.execution import Pool, check_config
 from sb3_ext.runs.execution.jobs import no_space_message
-from sb3_ext.runs.execution.rehearsal import rehearse
 from sb3_ext.runs.fine_tuning import with_agents_settings_pinned
 from sb3_ext.storage.atomic import atomic_write
 from sb3_ext.storage.run_folder import STUDY_RECORD
@@ -63,7 +62,7 @@ def tune(
     given, config = config, with_agents_settings_pinned(config)
     pool = Pool(config, workers, executor, ray_address)
     space = fit_space(pool.config)
-    rehearse(config)
+    check_config(config)
     runs = StudyRuns(pool.config, study_settings, tracking)
     with _reporting_the_end(runs), open_storage(study_settings.storage, runs.folder) as storage:
         ledger = Ledger(storage, space, study_settings, given)

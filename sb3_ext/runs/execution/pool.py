@@ -7,17 +7,16 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Self, TypeVar
+from types import FrameType
+from typing import Self, TypeVar
 
 import torch
 
 from sb3_ext.callbacks.signals import Interrupted
 from sb3_ext.config import RunConfig
 from sb3_ext.errors import InputError
-from sb3_ext.runs.execution.jobs import Job, Outcome, Supervisor
-from sb3_ext.runs.execution.processes import ProcessWorker
+from sb3_ext.runs.execution.jobs import Job, Outcome, ProcessWorker, Supervisor, Worker, WorkerLostError
 from sb3_ext.runs.execution.ray_cluster import RayWorker, ray_session
-from sb3_ext.runs.execution.workers import Worker, WorkerLostError
 
 logger = logging.getLogger("sb3_ext")
 
@@ -26,7 +25,10 @@ MAX_WORKERS = 1024
 
 
 class Pool:
-    """One local worker is the driver's own process. `config` is the given one with a worker's threads and device."""
+    """The workers of a study or of a set of seeds, as a context that stops them all on the way out.
+
+    A single local worker is the driver's own process. `config` is the given one with a worker's threads and device.
+    """
 
     def __init__(
         self, config: RunConfig, workers: int = 1, executor: str = "process", ray_address: str | None = None
@@ -60,7 +62,7 @@ class Pool:
             self._resources = resources.pop_all()
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._resources.close()
 
     def _stop(self) -> None:
@@ -69,7 +71,7 @@ class Pool:
             worker.stop()
 
     def on_each_worker(self, work: Callable[[Worker], None]) -> None:
-        """An interruption, or an error in one call of `work`, stops every worker and is then raised."""
+        """Call `work` with every worker at once. An interruption or an error stops them all, and is then raised."""
         if self.is_in_process:
             return work(self._workers[0])
 
@@ -90,7 +92,7 @@ class Pool:
         return None
 
     def _wind_down(self, running: set[Future[None]]) -> None:
-        """A second Ctrl-C does not wait for checkpoints."""
+        """Stop the workers and wait for their checkpoints, unless there is a second Ctrl-C."""
         try:
             self._stop()
             wait(running)
@@ -99,6 +101,7 @@ class Pool:
                 worker.kill()
 
     def for_each(self, items: Iterable[T], work: Callable[[Worker, T], None]) -> None:
+        """Call `work` with each item and the first worker that is free."""
         waiting = deque(items)
 
         def take_turns(worker: Worker) -> None:
@@ -112,7 +115,7 @@ class Pool:
         self.on_each_worker(take_turns)
 
     def run_with_retry(self, worker: Worker, job: Job) -> Outcome:
-        """A job whose worker is lost gets one more attempt, from its checkpoint if it has one."""
+        """Run `job`, and once more if its worker is lost, from its checkpoint if it has one."""
         with suppress(WorkerLostError):
             return worker.run(job, Supervisor())
         try:
@@ -124,7 +127,7 @@ class Pool:
 
 
 def _actors_device(device: str) -> str:
-    """Ray shows an actor only the GPU that it has given it, as number 0."""
+    """The name of `device` in a Ray actor, which sees only the GPU that it was given, as number 0."""
     if not device.startswith("cuda:") or device == "cuda:0":
         return device
     logger.warning(f"--device {device}: Ray chooses each worker's GPU. CUDA_VISIBLE_DEVICES limits its choice.")
@@ -144,9 +147,9 @@ def _check(config: RunConfig, workers: int, executor: str, ray_address: str | No
 
 @contextmanager
 def _termination_as_interruption() -> Iterator[None]:
-    """A scheduler's SIGTERM is then handled as Ctrl-C is."""
+    """Handle a scheduler's SIGTERM in the block as Ctrl-C is handled."""
 
-    def interrupt(number: int, frame: Any) -> None:
+    def interrupt(number: int, frame: FrameType | None) -> None:
         raise Interrupted(number)
 
     if threading.current_thread() is not threading.main_thread():

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import pkgutil
 import threading
 import zipfile
 from collections.abc import Iterator
@@ -13,17 +14,26 @@ from pathlib import Path
 from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import cloudpickle
+from gymnasium.envs.registration import EnvSpec
 
 from sb3_ext.errors import InputError
-from sb3_ext.runs.execution.jobs import Job, Outcome, Supervisor, failure
-from sb3_ext.runs.execution.workers import DONE, Worker, WorkerLostError, serve, supervise
+from sb3_ext.runs.execution.jobs import (
+    DONE,
+    Job,
+    Outcome,
+    Supervisor,
+    Worker,
+    WorkerLostError,
+    failure,
+    serve,
+    supervise,
+)
 
 # Despite its name, this switch works on Linux too. Off, Ray takes 127.0.0.1 for its address and looks for no route out.
 _LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-_PRIVATE_CHANGES = {
+_PRIVATE_CHANGES: dict[str, object] = {
     "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
     "ray._private.node.Node.start_api_server": lambda *args, **kwargs: None,
 }
@@ -31,7 +41,7 @@ _PRIVATE_CHANGES = {
 
 @contextmanager
 def ray_session(address: str | None, n_cpus: int) -> Iterator[None]:
-    """The caller's own session if there is one, else the cluster at `address` or RAY_ADDRESS, else a local Ray."""
+    """Use the caller's own session if there is one, else the cluster at `address` or RAY_ADDRESS, else a local Ray."""
     try:
         import ray
     except ImportError as error:
@@ -57,18 +67,29 @@ def ray_session(address: str | None, n_cpus: int) -> Iterator[None]:
 
 @contextmanager
 def _confined_to_this_machine() -> Iterator[None]:
-    """Ray's API server asks the clouds' metadata services where it runs, even with dashboard and reporting off.
+    """Keep a Ray that is started in the block on loopback, and leave out its API server.
 
-    No option leaves that process out. If Ray renames what is patched here, starting fails rather than goes ahead.
+    That server asks the clouds' metadata services where it runs, even with dashboard and reporting off, and no option
+    leaves it out. If Ray renames what is replaced here, starting fails rather than goes ahead.
     """
-    with ExitStack() as changes:
-        changes.enter_context(patch.dict(os.environ, _LOCAL_ONLY))
+    with ExitStack() as undo:
+        undo.callback(_set_environment, dict(os.environ))
+        os.environ.update(_LOCAL_ONLY)
         for name, value in _PRIVATE_CHANGES.items():
+            path, _, attribute = name.rpartition(".")
             try:
-                changes.enter_context(patch(name, value))
+                owner = pkgutil.resolve_name(path)
+                undo.callback(setattr, owner, attribute, getattr(owner, attribute))
             except (AttributeError, ImportError) as error:
                 raise _cannot_start(f"it has no {name}") from error
+            setattr(owner, attribute, value)
         yield
+
+
+def _set_environment(variables: dict[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
 
 
 def _start_local_ray(n_cpus: int) -> None:
@@ -96,6 +117,8 @@ def _cannot_start(reason: str) -> InputError:
 
 
 class RayWorker(Worker):
+    """An actor, which is started for the first job and again after it has rested or was lost."""
+
     def __init__(self, threads: int, gpus: int) -> None:
         self._resources = {"num_cpus": threads, "num_gpus": gpus}
         self._actor: Any = None
@@ -118,7 +141,7 @@ class RayWorker(Worker):
                 raise
         return outcome
 
-    def _exchange(self, actor: Any, message: Any) -> Any:
+    def _exchange(self, actor: Any, message: object) -> object:
         import ray
 
         try:
@@ -128,7 +151,7 @@ class RayWorker(Worker):
             raise WorkerLostError(f"its Ray worker was lost: {error}") from None
 
     def rest(self) -> None:
-        """An idle actor keeps its CPUs, and on a full cluster another worker's would wait for them for ever."""
+        """End the actor. An idle one keeps its CPUs, and on a full cluster another would wait for them for ever."""
         import ray
 
         with self._lock:
@@ -142,20 +165,20 @@ class RayWorker(Worker):
 
 
 class _Actor:
-    """The run has a thread of its own, so that each of its questions can be the result of a call."""
+    """Carries out jobs on a thread of its own, so that each of a run's questions can be the result of a call."""
 
     def __init__(self) -> None:
         self._incoming: SimpleQueue[bytes] = SimpleQueue()
-        self._outgoing: SimpleQueue[Any] = SimpleQueue()
+        self._outgoing: SimpleQueue[object] = SimpleQueue()
         threading.Thread(target=self._serve_forever, daemon=True).start()
 
-    def exchange(self, message: bytes) -> Any:
+    def exchange(self, message: bytes) -> object:
         self._incoming.put(message)
         if isinstance(reply := self._outgoing.get(), BaseException):
             raise reply
         return reply
 
-    def _ask(self, message: Any) -> Any:
+    def _ask(self, message: object) -> Any:
         self._outgoing.put(message)
         return cloudpickle.loads(self._incoming.get())
 
@@ -167,7 +190,7 @@ class _Actor:
         except BaseException as error:
             self._outgoing.put(RuntimeError(f"{type(error).__name__}: {error}"))
 
-    def _run(self, job: Job, specs: Any) -> tuple[Outcome, bytes]:
+    def _run(self, job: Job, specs: list[EnvSpec]) -> tuple[Outcome, bytes]:
         with TemporaryDirectory() as scratch:
             (folder := Path(scratch, "run")).mkdir()
             outcome = serve((replace(job, folder=folder), specs), self._ask)
