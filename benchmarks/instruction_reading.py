@@ -11,8 +11,8 @@ from typing import Any
 
 from sb3_ext.errors import InputError
 from sb3_ext.language.events import event_set
-from sb3_ext.language.reading import read_plan
-from sb3_ext.language.sentence_model import DEFAULT_SENTENCE_MODEL, embed_sentences
+from sb3_ext.language.reader.reading import read_plan
+from sb3_ext.language.text import DEFAULT_SENTENCE_MODEL, embed_sentences
 
 FOLDER = Path(__file__).parent
 OUTCOMES = ("right", "refused_though_readable", "silently_wrong")

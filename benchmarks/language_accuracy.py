@@ -13,11 +13,10 @@ import numpy as np
 import torch
 from results import Results
 
-from sb3_ext.language.data import Clip, read_clips
-from sb3_ext.language.examples import ActionWindows
-from sb3_ext.language.model import TrainedModel
-from sb3_ext.language.sentence_model import DEFAULT_SENTENCE_MODEL
-from sb3_ext.language.training import TrainingOptions, train_model
+from sb3_ext.language.learned.data import Clip, read_clips
+from sb3_ext.language.learned.models import TrainedModel
+from sb3_ext.language.learned.training import ActionWindows, TrainingOptions, train_model
+from sb3_ext.language.text import DEFAULT_SENTENCE_MODEL
 
 SEEDS = (0, 1, 2)
 PAIRS = 100_000

@@ -14,8 +14,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext import LanguageReward
-from sb3_ext.language.actions import ATARI_ACTIONS
-from sb3_ext.language.model import ModelCard, TrainedModel
+from sb3_ext.language.learned.models import ModelCard, TrainedModel
+from sb3_ext.language.learned.trajectories import ATARI_ACTIONS
 
 INSTRUCTION = "climb down the ladder"
 BLOCKS, BLOCK_STEPS = 30, 200

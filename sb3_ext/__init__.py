@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from sb3_ext.algorithms.sarsa import SARSA as SARSA
     from sb3_ext.algorithms.td3 import TD3 as TD3
     from sb3_ext.callbacks.checkpoints import Checkpointer as Checkpointer
+    from sb3_ext.callbacks.checkpoints import Interrupted as Interrupted
     from sb3_ext.callbacks.episode_statistics import EpisodeStatistics as EpisodeStatistics
-    from sb3_ext.callbacks.instruction import InstructionLogger as InstructionLogger
-    from sb3_ext.callbacks.signals import Interrupted as Interrupted
+    from sb3_ext.callbacks.shaping import InstructionLogger as InstructionLogger
     from sb3_ext.config import load_config as load_config
     from sb3_ext.envs.ale_vec_env import AleVecEnv as AleVecEnv
     from sb3_ext.envs.masks import RecordFinalMask as RecordFinalMask
@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from sb3_ext.errors import WorkerError as WorkerError
     from sb3_ext.language.instruction_reward import InstructionReward as InstructionReward
     from sb3_ext.language.instruction_reward import read_instruction as read_instruction
+    from sb3_ext.language.learned.reward import LanguageReward as LanguageReward
     from sb3_ext.language.plan import Plan as Plan
-    from sb3_ext.language.reward import LanguageReward as LanguageReward
     from sb3_ext.loading import load as load
     from sb3_ext.networks.small_cnn import SmallCNN as SmallCNN
     from sb3_ext.policies.dqn import DQNPolicy as DQNPolicy
@@ -79,13 +79,13 @@ _EXPORTS = {
     "AleVecEnv": "sb3_ext.envs.ale_vec_env",
     "SmallCNN": "sb3_ext.networks.small_cnn",
     "PotentialShaping": "sb3_ext.envs.shaping",
-    "InstructionLogger": "sb3_ext.callbacks.instruction",
+    "InstructionLogger": "sb3_ext.callbacks.shaping",
     "as_vec_env": "sb3_ext.envs.vector",
     "make_vec_env": "sb3_ext.envs.vector",
     "InstructionReward": "sb3_ext.language.instruction_reward",
     "read_instruction": "sb3_ext.language.instruction_reward",
     "Plan": "sb3_ext.language.plan",
-    "LanguageReward": "sb3_ext.language.reward",
+    "LanguageReward": "sb3_ext.language.learned.reward",
     "load_config": "sb3_ext.config",
     "Run": "sb3_ext.runs.run",
     "train_seeds": "sb3_ext.runs.seed_sets",
@@ -95,7 +95,7 @@ _EXPORTS = {
     "Tracking": "sb3_ext.tracking",
     "WandbCallback": "sb3_ext.tracking",
     "Checkpointer": "sb3_ext.callbacks.checkpoints",
-    "Interrupted": "sb3_ext.callbacks.signals",
+    "Interrupted": "sb3_ext.callbacks.checkpoints",
     "make_resumable": "sb3_ext.envs.resumable",
     "register_with_zoo": "sb3_ext.runs.zoo",
     "RecordFinalMask": "sb3_ext.envs.masks",

@@ -20,9 +20,9 @@ from sb3_ext.envs.lean import wrap_env
 from sb3_ext.errors import InputError
 from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.schedules import Clocks, ScheduleSpec, parse_schedule
-from sb3_ext.storage.arrays import read_tensors
-from sb3_ext.storage.atomic import saving_to
+from sb3_ext.storage.files import saving_to
 from sb3_ext.storage.model_zip import TARGET_COUNTERS
+from sb3_ext.storage.pickles import read_tensors
 from sb3_ext.storage.snapshots import State
 
 MODEL_FORMAT = 1

@@ -11,9 +11,9 @@ from sb3_ext.algorithms.extension import Extension
 from sb3_ext.errors import InputError
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.rules.validation import Count, validated
-from sb3_ext.storage.atomic import saving_to
-from sb3_ext.storage.randomness import separate_randomness
+from sb3_ext.storage.files import saving_to
 from sb3_ext.storage.snapshots import State
+from sb3_ext.storage.state import separate_randomness
 
 
 class ReplayFiles(Extension, OffPolicyAlgorithm):

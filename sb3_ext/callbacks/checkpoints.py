@@ -1,11 +1,14 @@
-"""Checkpoints from which training continues bit for bit."""
+"""Checkpoints from which training continues bit for bit: when they are written, and how one is resumed."""
 
 import logging
+import signal
+import threading
+import traceback
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from types import FrameType
 
 import torch
 from filelock import BaseFileLock
@@ -13,7 +16,6 @@ from sb3_contrib import ARS
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
-from sb3_ext.callbacks.signals import HeldSignals, Interrupted
 from sb3_ext.callbacks.training_state import (
     capture_training,
     exploration_noise,
@@ -23,19 +25,25 @@ from sb3_ext.callbacks.training_state import (
 )
 from sb3_ext.errors import InputError
 from sb3_ext.rules.overrides import is_replaced
-from sb3_ext.storage.locks import lock_folder
+from sb3_ext.storage.files import lock_folder
 from sb3_ext.storage.migration import read_checkpoint
-from sb3_ext.storage.randomness import set_global_random_state
-from sb3_ext.storage.snapshots import DamagedSnapshotError, Snapshot, open_snapshot, write_snapshot
-from sb3_ext.storage.state import capture, restore
+from sb3_ext.storage.snapshots import DamagedSnapshotError, Snapshot, State, open_snapshot, write_snapshot
+from sb3_ext.storage.state import capture, restore, set_global_random_state
 
 logger = logging.getLogger("sb3_ext")
-
 _TRAINING_PER_SAVE = 50  # by time, saves are this many times as far apart as they are long: at most 2% of a run
 
 
+class Interrupted(KeyboardInterrupt):
+    """Training stopped at a signal, after a checkpoint was written."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.signal = signal.Signals(number)
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """List the checkpoints in `folder`, oldest first."""
     return sorted(folder.glob("step_*.ckpt"))
 
 
@@ -60,7 +68,7 @@ class Checkpointer(CallbackList):
         every_seconds: float = 60.0,
         every_steps: int | None = None,
         keep: int = 3,
-        also: Mapping[str, Any] | None = None,
+        also: Mapping[str, object] | None = None,
     ) -> None:
         if keep < 1 or every_seconds <= 0 or (every_steps is not None and every_steps < 1):
             raise InputError("keep, every_seconds and every_steps must be above 0")
@@ -68,7 +76,7 @@ class Checkpointer(CallbackList):
         self.folder, self.every_seconds, self.every_steps, self.keep = Path(folder), every_seconds, every_steps, keep
         self.horizon: int | None = None  # the budget that schedules run over: the first that `learn` was given
         self._also = dict(also or {})
-        self._signals = HeldSignals()
+        self._signals = _DeferredSignals()
         self._lock: BaseFileLock | None = None
 
     def _on_training_start(self) -> None:
@@ -78,13 +86,13 @@ class Checkpointer(CallbackList):
         super()._on_training_start()
         self._in_rollout, self._due_time, self._due_step = False, 0.0, 0
         self._saved_step: int | None = None
-        self._drawn_for_rollout: dict[str, Any] | None = None
+        self._drawn_for_rollout: State | None = None
         self._resume()
         self.horizon = self.horizon or self.model._total_timesteps
         if self.horizon < self.model._total_timesteps:
             _hold_schedules_after(self.model, self.horizon)
         self._random_at_loop_top = torch.get_rng_state() if isinstance(self.model, ARS) else None
-        self._signals.hold()
+        self._signals.defer()
 
     def _on_rollout_start(self) -> None:
         if self._drawn_for_rollout is not None:
@@ -116,6 +124,7 @@ class Checkpointer(CallbackList):
             self._lock = None
 
     def _save(self, noise: dict[str, torch.Tensor]) -> None:
+        """Write a checkpoint, unless this step has one. Raises `Interrupted` if a signal is waiting."""
         start, received = monotonic(), self._signals.received
         if self.model.num_timesteps != self._saved_step:
             state = capture_training(self.model)
@@ -136,8 +145,8 @@ class Checkpointer(CallbackList):
         self._due_step = (self._saved_step // steps + 1) * steps
         self._due_time = monotonic() + max(self.every_seconds, _TRAINING_PER_SAVE * seconds_per_save)
 
-    def _others(self) -> dict[str, Any]:
-        """Callbacks go by class and not by position, so one can be added or left out on resuming."""
+    def _others(self) -> dict[str, object]:
+        """Name what is saved beside the model. Callbacks go by class, so one can be added or left out on resuming."""
         seen: Counter[str] = Counter()
         named = dict(self._also)
         for callback in self.callbacks:
@@ -146,6 +155,7 @@ class Checkpointer(CallbackList):
         return named
 
     def _resume(self) -> None:
+        """Restore the newest checkpoint that is whole, if there is one."""
         for partial in self.folder.glob(".*.partial"):  # left by a kill during a save
             partial.unlink()
         damaged: list[Path] = []
@@ -196,3 +206,30 @@ def _hold_schedules_after(model: BaseAlgorithm, horizon: int) -> None:
     replaced = ("_update_current_progress_remaining", "_excluded_save_params")
     vars(model)[replaced[0]] = lambda steps, _: update(model, min(steps, horizon), horizon)
     vars(model)[replaced[1]] = lambda: [*excluded(model), *replaced]
+
+
+class _DeferredSignals:
+    """Defers SIGINT and SIGTERM until training can be saved. The first goes to `received`; a second acts at once."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
+
+    def defer(self) -> None:
+        self.received = None
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous.setdefault(number, signal.signal(number, self._note))
+
+    def release(self) -> None:
+        while self._previous:
+            number, handler = self._previous.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.release()
+        # Callbacks are not told when `learn` ends in an error, so this handler can outlive it.
+        if any(caller.f_code.co_name == "learn" for caller, _ in traceback.walk_stack(frame)):
+            self.received = number
+        else:
+            signal.raise_signal(number)

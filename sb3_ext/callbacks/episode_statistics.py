@@ -3,22 +3,25 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, SupportsFloat
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ext.callbacks.training_state import envs_run_ahead
-from sb3_ext.envs.observations import rows
+from sb3_ext.envs.observations import Info, rows
 from sb3_ext.errors import OptionError
 from sb3_ext.rules.validation import construct, validated
 from sb3_ext.storage.imports import import_object
+from sb3_ext.storage.snapshots import State
 
 
 @dataclass
 class _Statistic:
+    """One statistic: where a step's value comes from, and how an episode's values become one."""
+
     info: str | None = None
-    observation: int | str | Callable[[Any], Any] | None = None
+    observation: int | str | Callable[[Any], SupportsFloat] | None = None
     reduce: Literal["mean", "max"] = "mean"
 
     def __post_init__(self) -> None:
@@ -27,7 +30,7 @@ class _Statistic:
         if isinstance(self.observation, str):
             self.observation = import_object(self.observation)
 
-    def read(self, observation: Any, info: Mapping[str, Any]) -> float | None:
+    def read(self, observation: Any, info: Info) -> float | None:
         if self.info is not None:
             return float(info[self.info]) if self.info in info else None
         return float(self.observation(observation) if callable(self.observation) else observation[self.observation])
@@ -40,7 +43,7 @@ class EpisodeStatistics(BaseCallback):
     an index, a function of the observation before normalisation, or such a function's import path.
     """
 
-    def __init__(self, **statistics: Mapping[str, Any]) -> None:
+    def __init__(self, **statistics: Mapping[str, object]) -> None:
         super().__init__()
         self._statistics = {
             name: construct(name, _Statistic, validated(name, dict[str, Any], settings))
@@ -66,7 +69,7 @@ class EpisodeStatistics(BaseCallback):
                     totals[:] = 0, 0, -math.inf
         return True
 
-    def _raw_observation(self, row: int, info: Mapping[str, Any]) -> Any:
+    def _raw_observation(self, row: int, info: Info) -> object:
         normalizer = self.model.get_vec_normalize_env()
         if "terminal_observation" in info:
             final = info["terminal_observation"]
@@ -74,9 +77,9 @@ class EpisodeStatistics(BaseCallback):
         batch = self.locals["new_obs"] if normalizer is None else normalizer.old_obs
         return rows(batch, row)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"totals": self._totals}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         if not envs_run_ahead(getattr(self, "model", None)):  # those envs start new episodes
             self._totals = np.array(state["totals"])

@@ -16,16 +16,18 @@ from sb3_ext.envs.probing import layers_of, offers
 from sb3_ext.envs.resumable import make_resumable
 from sb3_ext.errors import InputError
 from sb3_ext.replay.buffer import ReplayBuffer
-from sb3_ext.storage.randomness import generator_state, global_random_state, set_generator_state
 from sb3_ext.storage.snapshots import State, StoredArray, is_plain
 from sb3_ext.storage.state import (
     capture,
     capture_attributes,
+    generator_state,
+    global_random_state,
     has_own_state,
     load_state,
     require_fields,
     restore,
     restore_attributes,
+    set_generator_state,
 )
 
 # These describe the process or the call to `learn`, not the training so far.

@@ -134,9 +134,9 @@ def _train(args: argparse.Namespace) -> None:
     example:
       sb3-ext language train clips.jsonl --out models/learn
     """
-    from sb3_ext.language.data import read_clips
-    from sb3_ext.language.model_files import save_model
-    from sb3_ext.language.training import TrainingOptions, train_model
+    from sb3_ext.language.learned.data import read_clips
+    from sb3_ext.language.learned.models import save_model
+    from sb3_ext.language.learned.training import TrainingOptions, train_model
 
     _check_output(args.out, is_folder=True)
     names = ["kind", "recipe", "word_vectors", "sentence_model", "actions", "steps", "seed"]
@@ -164,8 +164,7 @@ def _probe(args: argparse.Namespace) -> None:
     example:
       sb3-ext language probe models/learn --instruction "climb down the ladder"
     """
-    from sb3_ext.language.model_files import load_model
-    from sb3_ext.language.probe import probe
+    from sb3_ext.language.learned.models import load_model, probe
 
     model = load_model(args.model)
     with warnings.catch_warnings(record=True) as caught:
@@ -187,7 +186,7 @@ def _import(args: argparse.Namespace) -> None:
     example:
       sb3-ext language import rl-learn --out data/learn
     """
-    from sb3_ext.language.authors import import_clips, import_tasks
+    from sb3_ext.language.learned.data import import_clips, import_tasks
 
     _check_output(args.out, is_folder=True)
     (clips, left_out), tasks = import_clips(args.folder), import_tasks(args.folder)
@@ -207,7 +206,7 @@ def _demos(args: argparse.Namespace) -> None:
     """
     from tqdm import tqdm
 
-    from sb3_ext.language.demos import play_episodes
+    from sb3_ext.language.learned.demos import play_episodes
     from sb3_ext.runs.playback import demonstrator
 
     _check_output(args.out, is_folder=False)
@@ -222,7 +221,7 @@ def _demos(args: argparse.Namespace) -> None:
 
 
 def _write_rows(path: Path, rows: Iterable[dict[str, Any]], why_empty: str) -> int:
-    from sb3_ext.storage.atomic import atomic_write
+    from sb3_ext.storage.files import atomic_write
 
     count = 0
     with atomic_write(path) as file:

@@ -153,7 +153,7 @@ class InstructionConfig(_Language):
             return InstructionReward(venv, gamma=gamma, enabled=training, **settings)
 
     def logger(self) -> "BaseCallback":
-        from sb3_ext.callbacks.instruction import InstructionLogger
+        from sb3_ext.callbacks.shaping import InstructionLogger
 
         return InstructionLogger()
 
@@ -183,7 +183,7 @@ class LanguageConfig(_Language):
 
     def check(self) -> None:
         from sb3_ext.envs.shaping import parse_coefficient
-        from sb3_ext.language.reward import check_sources
+        from sb3_ext.language.learned.reward import check_sources
 
         if self.model is None and self.captioner is None:
             raise OptionError("model", "give events (to follow a plan), model (a trained one's folder) or captioner")
@@ -194,8 +194,8 @@ class LanguageConfig(_Language):
     def wrap(self, venv: "VecEnv", *, gamma: float, total_timesteps: int | None, training: bool) -> "VecEnv":
         """Put `LanguageReward` around `venv`. An evaluation env gets the history alone, and opens no model."""
         from sb3_ext.envs.shaping import Potential, PotentialShaping
-        from sb3_ext.language.reward import LanguageReward
-        from sb3_ext.language.trajectories import ActionCounts, StatesSoFar
+        from sb3_ext.language.learned.reward import LanguageReward
+        from sb3_ext.language.learned.trajectories import ActionCounts, StatesSoFar
 
         kind = self.append_history
         with _under("language"):

@@ -17,9 +17,16 @@ from stable_baselines3.common.type_aliases import GymResetReturn
 from sb3_ext.envs.lean import TransparentFinalMask
 from sb3_ext.envs.observations import Info
 from sb3_ext.envs.probing import wrappers_of
-from sb3_ext.storage.randomness import GENERATORS, generator_state, set_generator_state
 from sb3_ext.storage.snapshots import State, is_plain
-from sb3_ext.storage.state import capture, has_own_state, our_private_attributes, restore
+from sb3_ext.storage.state import (
+    GENERATORS,
+    capture,
+    generator_state,
+    has_own_state,
+    our_private_attributes,
+    restore,
+    set_generator_state,
+)
 
 KEPT_EPISODES = 100
 _NUMBERS = {bool, int, float}

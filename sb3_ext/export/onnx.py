@@ -23,7 +23,7 @@ from sb3_ext.loading.agent import channel_axis
 from sb3_ext.loading.upgrades import joins_goal
 from sb3_ext.networks.q_network import QNetwork
 from sb3_ext.policies.actor_critic import unchecked_distributions
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 
 Tensors = dict[str, Tensor]
 _WHOLE = "observation"  # the input's name where the observation is not a Dict

@@ -12,7 +12,7 @@ from sb3_ext.config.registry import keyword_parameters
 from sb3_ext.errors import InputError, notice
 from sb3_ext.loading.agent import StoredAgent
 from sb3_ext.rules.schedules import Clocks, Constant, ProgressSchedule, as_sb3_line, parse_schedule
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS
 
 _ALWAYS_KEPT = {"observation_space", "action_space", "n_envs"}

@@ -32,7 +32,7 @@ def read_instruction(text: str, events: Events, *, sentence_model: str | None = 
     :param events: A mapping from descriptions to tests, a list of descriptions, `minigrid` or `montezuma`.
     :param sentence_model: The sentence-transformers model for paraphrases. The events' own words need none.
     """
-    from sb3_ext.language.reading import read_plan
+    from sb3_ext.language.reader.reading import read_plan
 
     known = event_set(events)
     plan = read_plan(text, known.descriptions, sentence_model=sentence_model)

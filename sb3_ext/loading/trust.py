@@ -17,7 +17,7 @@ from sb3_ext.config.env_ids import UnknownEnvError, bare_id, find_env, register_
 from sb3_ext.config.overrides import parse_expression_keys
 from sb3_ext.config.sources import choose_entry, read_entries
 from sb3_ext.errors import InputError
-from sb3_ext.language.sentence_model import DEFAULT_SENTENCE_MODEL
+from sb3_ext.language.text import DEFAULT_SENTENCE_MODEL
 from sb3_ext.loading.files import StoredRun
 from sb3_ext.loading.upgrades import successor_of
 from sb3_ext.storage.imports import import_modules, imports_through

@@ -17,8 +17,8 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from torch import Tensor
 
 from sb3_ext.errors import InputError, notice
-from sb3_ext.storage.descriptions import Record
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS, SavedModel
+from sb3_ext.storage.pickles import Record
 
 _RETIRED = (
     *("_last_dones", "_current_progress", "remove_time_limit_termination", "_episode_storage"),

@@ -22,7 +22,7 @@ from sb3_ext.rules.backups import dueling
 from sb3_ext.rules.distributions import Scalar, ValueDistribution
 from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.target_updates import Head, Weights
-from sb3_ext.storage.atomic import saving_to
+from sb3_ext.storage.files import saving_to
 
 _FORWARD_IS_UNUSED = (
     "the Q-network's `forward` is replaced, but heads, atoms, noise, branches and tasks do not pass through it: "

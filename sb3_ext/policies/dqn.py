@@ -17,7 +17,7 @@ from sb3_ext.networks.q_network import Architecture, QNetwork, q_outputs
 from sb3_ext.networks.small_cnn import fitted_to_grid
 from sb3_ext.rules.exploration import consensus
 from sb3_ext.rules.validation import Count, Positive, validated
-from sb3_ext.storage.atomic import saving_to
+from sb3_ext.storage.files import saving_to
 
 
 class DQNPolicy(sb3.DQNPolicy):

@@ -14,7 +14,7 @@ from matplotlib.offsetbox import AnchoredOffsetbox, HPacker, OffsetBox, OffsetIm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from sb3_ext.networks.small_cnn import has_channels_first
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 
 _BACKGROUND = "#d7e4f5"  # tinted, to show the edges of white and of black frames
 _DPI = 72  # at which Matplotlib's points are pixels

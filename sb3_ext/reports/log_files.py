@@ -11,7 +11,7 @@ import numpy as np
 
 from sb3_ext.reports.curves import Curve
 from sb3_ext.runs.metric_rows import LARGEST, is_drawable, metric_rows
-from sb3_ext.storage.archives import read_archive
+from sb3_ext.storage.files import read_archive
 
 
 def read_metrics(path: Path, keys: Collection[str], notes: list[str]) -> dict[str, Curve]:

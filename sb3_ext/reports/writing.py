@@ -11,7 +11,7 @@ from sb3_ext.reports.collection import collect
 from sb3_ext.reports.contents import Contents
 from sb3_ext.reports.markup import FORMATS, Picture, as_html, as_markdown
 from sb3_ext.runs.plot_style import printable
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 
 logger = logging.getLogger("sb3_ext")
 

@@ -19,7 +19,7 @@ from stable_baselines3.her import HerReplayBuffer
 from sb3_ext.algorithms.dqn import DQN
 from sb3_ext.algorithms.off_policy import OffPolicyExtension
 from sb3_ext.algorithms.replay_files import ReplayFiles
-from sb3_ext.callbacks.shaped_return import ShapedReturnLogger
+from sb3_ext.callbacks.shaping import ShapedReturnLogger
 from sb3_ext.config import RunConfig, RunSettings
 from sb3_ext.config.env_ids import find_env
 from sb3_ext.config.environments import build_env, instantiable, normalized

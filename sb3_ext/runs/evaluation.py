@@ -24,9 +24,9 @@ from sb3_ext.config.environments import build_env, frame_skip_fix
 from sb3_ext.config.recipe import EnvRecipe, TaskRecipe
 from sb3_ext.errors import InputError
 from sb3_ext.runs.saving import save_model
-from sb3_ext.storage.atomic import atomic_write
-from sb3_ext.storage.randomness import separate_randomness
+from sb3_ext.storage.files import atomic_write
 from sb3_ext.storage.run_folder import RunFolder
+from sb3_ext.storage.state import separate_randomness
 from sb3_ext.tables import text_table
 
 logger = logging.getLogger("sb3_ext")

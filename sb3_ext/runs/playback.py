@@ -21,15 +21,15 @@ from sb3_ext.config.env_ids import find_env
 from sb3_ext.config.hyperparameters import EvaluationPlan
 from sb3_ext.config.overrides import parse_assignments
 from sb3_ext.errors import InputError, OptionError
-from sb3_ext.language.demos import Actor, agent_actor, babyai_bot
 from sb3_ext.language.instruction_reward import InstructionReward
+from sb3_ext.language.learned.demos import Actor, agent_actor, babyai_bot
 from sb3_ext.language.plan import Plan
 from sb3_ext.loading.agent import StoredAgent, load
 from sb3_ext.loading.environments import spaces_for
 from sb3_ext.loading.trust import restricted_imports
 from sb3_ext.rules.validation import blamed_on
 from sb3_ext.runs.evaluation import Evaluation, TaskScale, evaluate, play_mode, task_scales
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 
 SUFFIXES = (".mp4", ".gif")
 _FASTEST_GIF = 50  # frames a second; viewers slow a faster one down to ten

@@ -12,7 +12,7 @@ from stable_baselines3.common.logger import KVWriter
 
 from sb3_ext.runs.metric_rows import VALUE_LOSS_KEYS, is_drawable, metric_rows, training_return_key
 from sb3_ext.runs.plot_style import BLUE, ORANGE, drawing, shortened, tick_label
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 from sb3_ext.storage.run_folder import FolderGoneError, RunFolder
 
 if TYPE_CHECKING:

@@ -21,9 +21,8 @@ from stable_baselines3.common.utils import set_random_seed
 
 from sb3_ext.algorithms.ppo import PPO
 from sb3_ext.callbacks.checkpoints import Checkpointer, checkpoints_in
-from sb3_ext.callbacks.divergence import DivergenceGuard
+from sb3_ext.callbacks.guards import DivergenceGuard, SpentScheduleWarning
 from sb3_ext.callbacks.periodic import EverySteps, IterationLog
-from sb3_ext.callbacks.spent_schedules import SpentScheduleWarning
 from sb3_ext.config import RunConfig
 from sb3_ext.config.documents import dump_yaml
 from sb3_ext.config.environments import env_misuse
@@ -51,10 +50,10 @@ from sb3_ext.runs.resuming import (
     warn_of_other_ranks,
 )
 from sb3_ext.runs.saving import describe_run, now, reserve_folder, save_model, save_replay
+from sb3_ext.storage.files import lock_folder
 from sb3_ext.storage.imports import import_modules
-from sb3_ext.storage.locks import lock_folder
-from sb3_ext.storage.randomness import global_random_state, set_global_random_state
 from sb3_ext.storage.run_folder import FolderGoneError, RunFolder
+from sb3_ext.storage.state import global_random_state, set_global_random_state
 
 logger = logging.getLogger("sb3_ext")
 

@@ -24,7 +24,7 @@ from sb3_ext.config import RunConfig, RunSettings
 from sb3_ext.config.documents import dump_yaml
 from sb3_ext.config.env_ids import own_module
 from sb3_ext.rules.schedules import Clocks, callable_for_sb3
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS, TARGET_COUNTERS
 from sb3_ext.storage.run_folder import FORMAT, RunFolder, env_folder_name, reserve_numbered, without_passwords
 

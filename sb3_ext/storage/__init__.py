@@ -1,1 +1,1 @@
-"""Atomic files, checksums, caches and the restricted readers."""
+"""Files and saved state: atomic writes, checkpoints, the kernels' cache, and readers that run nothing they read."""

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ import h5py
 import numpy as np
 
 from sb3_ext.errors import InputError
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 
 _CHUNK_BYTES, _MOST_CHUNK_ROWS = 2**19, 2**12
 _LARGEST_CHUNK_READ = 2**28  # a chunk is inflated whole
@@ -23,22 +22,32 @@ _DAMAGE = (OSError, LookupError, ValueError, TypeError, RuntimeError, OverflowEr
 
 @contextmanager
 def creating(path: str | Path) -> Iterator[h5py.File]:
-    """In HDF5 1.10's format, the first with checksums on its indices."""
+    """Create a file, whole or not at all, in HDF5 1.10's format: the first with checksums on its indices."""
+    with atomic_write(path) as partial:
+        try:
+            # No chunk cache: the library crashes the process if the disk is full when it flushes one.
+            with h5py.File(partial.name, "w", libver=("v110", "v110"), locking=False, rdcc_nbytes=0) as file:
+                yield file
+        except (OSError, RuntimeError) as error:
+            if refusal := _refusal_to_grow(Path(partial.name)):
+                raise OSError(refusal.errno, refusal.strerror, str(path)) from error
+            raise
+
+
+def _refusal_to_grow(path: Path) -> OSError | None:
+    """Ask the system whether a file can grow, since h5py's error at closing one on a full disk has no error number."""
     try:
-        # No chunk cache: the library crashes the process if the disk is full when it flushes one.
-        with (
-            atomic_write(path) as partial,
-            h5py.File(partial.name, "w", libver=("v110", "v110"), locking=False, rdcc_nbytes=0) as file,
-        ):
-            yield file
-    except (OSError, RuntimeError) as error:
-        if found := re.search(r"errno = (\d+)", str(error)):  # closing reports it in words alone
-            raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
-        raise
+        if path.is_file():
+            with path.open("ab") as file:
+                file.write(os.urandom(4 * _CHUNK_BYTES))  # zeros might be compressed to nothing
+                os.fsync(file.fileno())
+    except OSError as error:
+        return error
+    return None
 
 
 def new_table(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtype, block: int) -> h5py.Dataset:
-    """To be written `block` rows at a time. Its chunks divide a block, and are compressed and have a checksum."""
+    """Create a dataset to write `block` rows at a time. Its compressed, checksummed chunks divide a block."""
     if 0 in shape:
         return file.create_dataset(name, shape, dtype)
     most = min(max(_CHUNK_BYTES // (math.prod(shape[1:]) * dtype.itemsize), 1), _MOST_CHUNK_ROWS)
@@ -49,7 +58,7 @@ def new_table(file: h5py.File, name: str, shape: tuple[int, ...], dtype: np.dtyp
 
 @contextmanager
 def reading(path: str | Path) -> Iterator[h5py.File]:
-    """Whatever is wrong with the file leaves the block as an `InputError` that names it."""
+    """Open a file. Whatever is wrong with it leaves the block as an `InputError` that names it."""
     if not Path(path).is_file():
         raise InputError(f"{path}: no such file")
     try:
@@ -64,7 +73,7 @@ def reading(path: str | Path) -> Iterator[h5py.File]:
 
 
 def own_dataset(file: h5py.File, name: str) -> h5py.Dataset | None:
-    """The dataset, if there is one, once it is known that reading it opens no other file and loads no code."""
+    """Find a dataset, and check that reading it opens no other file and loads no code."""
     node: Any = file
     for part in name.split("/"):
         link = node.get(part, getlink=True) if isinstance(node, h5py.Group) else None
@@ -88,7 +97,7 @@ def own_dataset(file: h5py.File, name: str) -> h5py.Dataset | None:
 
 
 def _is_written(dataset: h5py.Dataset) -> bool:
-    """What is missing would read as zeros, of which a small file could declare any number."""
+    """Whether all of a dataset is stored. The rest would read as zeros, and a small file could declare any number."""
     if dataset.chunks is None:
         return dataset.id.get_storage_size() >= dataset.nbytes
     needed = math.prod(-(-length // chunk) for length, chunk in zip(dataset.shape, dataset.chunks, strict=True))

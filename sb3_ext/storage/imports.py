@@ -14,7 +14,7 @@ from sb3_ext.errors import InputError
 
 
 def _resolve_trusted(path: str) -> Any:
-    """The working folder may be a stranger's, so it joins `sys.path` only once the user has named a module in it."""
+    """Import a path. The working folder may be a stranger's, so it joins `sys.path` only when a module is in it."""
     try:
         return resolve_name(path)
     except ModuleNotFoundError as error:
@@ -37,7 +37,7 @@ def is_import_path(name: str) -> bool:
 
 
 def import_object(path: str) -> Any:
-    """The object at `package.module.Name` or `package.module:Name`."""
+    """Import the object at `package.module.Name` or `package.module:Name`."""
     try:
         return _resolver.get()(path)
     except InputError:
@@ -47,6 +47,7 @@ def import_object(path: str) -> Any:
 
 
 def import_modules(names: Iterable[str]) -> None:
+    """Import modules for their effect, such as registering envs."""
     for name in names:
         if name.endswith(".py") or "/" in name:
             module = name.removesuffix(".py").strip("./").replace("/", ".")

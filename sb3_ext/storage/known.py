@@ -46,7 +46,7 @@ class UntrustedError(InputError):
 
 
 def model_class(path: str) -> type:
-    """A policy, feature extractor, buffer, optimizer, activation or number type of a known library."""
+    """Import a policy, feature extractor, buffer, optimizer, activation or number type of a known library."""
     if path in _NUMBER_TYPES:
         return _NUMBER_TYPES[path]
     found = _class_in(_MODEL_MODULES, path)
@@ -57,7 +57,7 @@ def model_class(path: str) -> type:
 
 
 def wrapper_class(path: str) -> type:
-    """A wrapper of a known library that only transforms what passes through it (`VecMonitor` without a filename)."""
+    """Import a known library's wrapper that only transforms what passes (`VecMonitor` without a filename)."""
     found = _class_in(_WRAPPER_MODULES, path)
     if not issubclass(found, gymnasium.Wrapper | VecEnvWrapper):
         raise UntrustedError(f"{path!r} is not a known wrapper")

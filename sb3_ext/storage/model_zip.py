@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from sb3_ext.errors import InputError
-from sb3_ext.storage import pickles
-from sb3_ext.storage.archives import read_archive
-from sb3_ext.storage.arrays import read_tensors
-from sb3_ext.storage.descriptions import Record, describe
+from sb3_ext.storage.files import read_archive
+from sb3_ext.storage.pickles import Record, describe, error_in, loads, read_tensors, rebuild
 
 SCHEDULED_KEYS = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 # Setting a model up makes these again. A stored `env` could also be an id that names a module to import.
@@ -26,6 +24,8 @@ _VARIABLE_FILES = ("pytorch_variables", "tensors")  # the second before SB3 0.9
 
 @dataclass
 class SavedModel:
+    """The contents of a model's zip: its attributes and its weights."""
+
     name: str
     version: str | None = None
     """Of the SB3 that saved it; none before 0.10."""
@@ -40,6 +40,7 @@ class SavedModel:
 
 
 def read_model(file: str | Path | BinaryIO, trust: bool = False) -> SavedModel:
+    """Read a model's zip. An attribute that needs `trust` is noted in `unread`, and is no error here."""
     saved = SavedModel(str(file) if isinstance(file, str | Path) else getattr(file, "name", "the model"))
     try:
         members = read_archive(file)
@@ -48,12 +49,12 @@ def read_model(file: str | Path | BinaryIO, trust: bool = False) -> SavedModel:
         for name in (name for name in members if name.endswith(".pth") or name == TARGET_COUNTERS):
             _read_weights(saved, name, members[name])
     except InputError as error:
-        raise pickles.error_in(saved.name, error) from error
+        raise error_in(saved.name, error) from error
     saved.version = members.get("_stable_baselines3_version", b"").decode("latin-1").strip() or None
     return saved
 
 
-def _stored_attributes(members: dict[str, bytes]) -> dict[str, Any]:
+def _stored_attributes(members: dict[str, bytes]) -> dict[str, object]:
     if "parameter_list" in members:
         raise InputError("a model of the TensorFlow Stable-Baselines, not of Stable-Baselines3")
     for required in ("data", "policy.pth"):
@@ -65,7 +66,7 @@ def _stored_attributes(members: dict[str, bytes]) -> dict[str, Any]:
         raise InputError("not a Stable-Baselines3 model (its 'data' is not a JSON object)") from error
 
 
-def _read_attribute(saved: SavedModel, name: str, value: Any, trust: bool) -> None:
+def _read_attribute(saved: SavedModel, name: str, value: object, trust: bool) -> None:
     if not (isinstance(value, dict) and ":serialized:" in value):
         saved.attributes[name] = value
         return
@@ -80,29 +81,29 @@ def _read_attribute(saved: SavedModel, name: str, value: Any, trust: bool) -> No
         if name == "policy_kwargs" and _has_architecture(description):
             saved.attributes[name] = _without_architecture(description, pickled, trust)
         else:
-            saved.attributes[name] = pickles.loads(pickled, trust and not is_stored_function)
+            saved.attributes[name] = loads(pickled, trust and not is_stored_function)
     except InputError as error:
-        saved.unread[name] = pickles.error_in(f"{saved.name}: {name}", error)
+        saved.unread[name] = error_in(f"{saved.name}: {name}", error)
         saved.descriptions[name] = description
 
 
-def _has_architecture(kwargs: Any) -> bool:
-    """A run's zip has it for SB3's `load`. Our algorithms make it again from their options."""
+def _has_architecture(kwargs: object) -> bool:
+    """Whether `policy_kwargs` hold our architecture, which is there for SB3's `load`. Ours make it from options."""
     architecture = kwargs.get("architecture") if isinstance(kwargs, dict) else None
     return isinstance(architecture, Record) and architecture.path.startswith("sb3_ext.")
 
 
-def _without_architecture(description: dict[str, Any], pickled: bytes, trust: bool) -> dict[str, Any]:
-    kwargs = pickles.loads(pickled, trust) if trust else description
+def _without_architecture(description: dict[str, object], pickled: bytes, trust: bool) -> object:
+    kwargs = loads(pickled, trust) if trust else description
     others = {name: value for name, value in kwargs.items() if name != "architecture"}
-    return others if trust else pickles.rebuild(others)
+    return others if trust else rebuild(others)
 
 
 def _read_weights(saved: SavedModel, member: str, contents: bytes) -> None:
     try:
         tensors = read_tensors(contents)
     except InputError as error:
-        raise pickles.error_in(member, error) from error
+        raise error_in(member, error) from error
     name = member.rpartition(".")[0]
     if not isinstance(tensors, dict):
         raise InputError(f"{member}: not a state dict")

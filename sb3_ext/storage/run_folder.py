@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from sb3_ext.errors import InputError
-from sb3_ext.storage.atomic import atomic_write
-from sb3_ext.storage.locks import find_locked_folder
+from sb3_ext.storage.files import atomic_write, find_locked_folder
 
 logger = logging.getLogger("sb3_ext")
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from sb3_ext.errors import InputError
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 
 FORMAT = 2
 
@@ -33,7 +33,7 @@ class DamagedSnapshotError(InputError):
     """The file is cut short, fails its checksum or is not a snapshot."""
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether a snapshot can hold `value`."""
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in _ARRAY_KINDS or (value.dtype == object and is_plain(value.ravel().tolist()))
@@ -44,7 +44,8 @@ def is_plain(value: Any) -> bool:
     return type(value) in _JSON_TYPES or isinstance(value, bytes | torch.Tensor)
 
 
-def write_snapshot(path: Path, state: Any) -> None:
+def write_snapshot(path: Path, state: State) -> None:
+    """Write `state` to `path`, whole or not at all."""
     arrays: list[np.ndarray] = []
     encoded = _encode(state, arrays)
     description = json.dumps({"format": FORMAT, "arrays": len(arrays), "state": encoded})
@@ -61,7 +62,8 @@ def _chunks(array: np.ndarray) -> Iterator[memoryview]:
     return (contents[start : start + _CHUNK_BYTES] for start in range(0, len(contents), _CHUNK_BYTES))
 
 
-def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
+def _encode(value: object, arrays: list[np.ndarray]) -> object:
+    """Turn `value` into JSON data, and append its arrays to `arrays`."""
     if type(value) in _JSON_TYPES:
         return value
     if isinstance(value, np.ndarray) and value.dtype == object:
@@ -89,7 +91,7 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     raise TypeError(f"a checkpoint holds numbers, text, arrays and containers of them, not a {type(value).__name__}")
 
 
-def _encode_list(items: list[Any], arrays: list[np.ndarray]) -> Any:
+def _encode_list(items: list[Any], arrays: list[np.ndarray]) -> object:
     types = set(map(type, items))
     if types <= _JSON_TYPES:
         return items
@@ -130,10 +132,10 @@ class Snapshot:
         self.format, self.names = version, list(state)
 
     def read(self, key: str, device: torch.device | str = "cpu", lazy: bool = False) -> Any:
-        """Tensors that were on an accelerator go to `device`. With `lazy`, arrays come as `StoredArray`."""
+        """Read one entry. Tensors from an accelerator go to `device`. With `lazy`, arrays come as `StoredArray`."""
         return self._decode(self._state[key], device, lazy)
 
-    def _decode(self, node: Any, device: torch.device | str, lazy: bool) -> Any:
+    def _decode(self, node: object, device: torch.device | str, lazy: bool) -> Any:
         if isinstance(node, list):
             return [self._decode(item, device, lazy) for item in node]
         if not isinstance(node, dict):
@@ -145,7 +147,7 @@ class Snapshot:
             return stored if lazy else stored.read()
         return _rebuilt(node, self._decode(node["of"], device, lazy=False), device)
 
-    def _stored_array(self, node: dict[str, Any]) -> StoredArray:
+    def _stored_array(self, node: State) -> StoredArray:
         stored = StoredArray(self._archive, f"arrays/{node['index']}", np.dtype(node["dtype"]), tuple(node["shape"]))
         size = math.prod(stored.shape) * stored.dtype.itemsize
         if stored.dtype.kind not in _ARRAY_KINDS or size != self._archive.getinfo(stored.member).file_size:
@@ -153,7 +155,7 @@ class Snapshot:
         return stored
 
 
-def _rebuilt(node: dict[str, Any], contents: Any, device: torch.device | str) -> Any:
+def _rebuilt(node: State, contents: Any, device: torch.device | str) -> object:
     match node[_TAG]:
         case "scalar":
             return np.frombuffer(bytes.fromhex(contents), np.dtype(node["dtype"]))[0]
@@ -172,7 +174,7 @@ def _rebuilt(node: dict[str, Any], contents: Any, device: torch.device | str) ->
 
 @contextmanager
 def open_snapshot(path: Path) -> Iterator[Snapshot]:
-    """Every checksum has been verified by the time the block starts."""
+    """Open a snapshot for reading. Every checksum has been verified by the time the block starts."""
     with path.open("rb") as file:
         try:
             archive = zipfile.ZipFile(file)
@@ -184,7 +186,7 @@ def open_snapshot(path: Path) -> Iterator[Snapshot]:
         yield Snapshot(archive, version, description["state"])
 
 
-def _verified_description(archive: zipfile.ZipFile, file_size: int) -> Any:
+def _verified_description(archive: zipfile.ZipFile, file_size: int) -> State:
     members = archive.infolist()
     if any(m.compress_type != zipfile.ZIP_STORED for m in members) or sum(m.file_size for m in members) > file_size:
         raise ValueError("it unpacks to more than its own size")

@@ -10,11 +10,14 @@ Nothing is constructed on the way back, so stored state cannot choose what runs.
 
 import dis
 import inspect
-from collections.abc import Collection, Mapping
+import random
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Protocol, TypeGuard
 
 import gymnasium
+import numpy as np
 import torch
 from gymnasium.wrappers.utils import RunningMeanStd as GymRunningMeanStd
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -24,9 +27,10 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import StackedObservations, VecEnv
 
 from sb3_ext.errors import InputError
-from sb3_ext.storage.randomness import GENERATORS, generator_state, set_generator_state
 from sb3_ext.storage.snapshots import State, is_plain
 
+Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _PARTS = (*GENERATORS, RunningMeanStd, GymRunningMeanStd, ActionNoise, StackedObservations, BaseCallback)
 _SAVED_SEPARATELY = (gymnasium.Env, VecEnv, BaseAlgorithm)
 _CALLBACK_CONTEXT = ("locals", "globals", "parent")
@@ -168,3 +172,55 @@ def _assign(holder: object, name: Any, current: object, value: Any) -> None:
         holder[name] = value
     elif not isinstance(holder, tuple):
         vars(holder)[name] = type(current)(*value) if hasattr(current, "_fields") and value else value
+
+
+# Random generators
+
+
+def generator_state(generator: Generator) -> object:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def global_random_state() -> State:
+    """Take the state of Python's, NumPy's and torch's global generators, as plain data."""
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+        "mps": torch.mps.get_rng_state() if torch.backends.mps.is_available() else None,
+    }
+
+
+def set_global_random_state(state: State) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    if state.get("mps") is not None and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"])
+
+
+@contextmanager
+def separate_randomness(seed: int | None) -> Iterator[None]:
+    """Undo what the block draws from the global generators. With a `seed`, it starts from that."""
+    before = global_random_state()
+    if seed is not None:
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+    try:
+        yield
+    finally:
+        set_global_random_state(before)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import stable_baselines3
 
-from sb3_ext.storage.randomness import separate_randomness
 from sb3_ext.storage.run_folder import without_passwords
+from sb3_ext.storage.state import separate_randomness
 from sb3_ext.tracking.settings import Tracking
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from sb3_ext.config import RunConfig
 from sb3_ext.config.documents import PYTHON_OBJECT, dump_yaml, plain
 from sb3_ext.config.run_config import EntryValues
 from sb3_ext.runs.fine_tuning import overrides_to_repeat
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 from sb3_ext.storage.run_folder import as_argument
 from sb3_ext.tables import text_table
 from sb3_ext.tuning.finalists import Finalist

@@ -16,7 +16,7 @@ from optuna.distributions import CategoricalDistribution
 from optuna.trial import FrozenTrial
 
 from sb3_ext.runs.plot_style import BLUE, ORANGE, RED, drawing
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 from sb3_ext.tuning.finalists import Finalist
 from sb3_ext.tuning.ledger import counts, outcome_of
 from sb3_ext.tuning.space import Space

@@ -17,7 +17,7 @@ from sb3_ext.errors import InputError, lack_of_space
 from sb3_ext.runs.execution import Pool, check_config
 from sb3_ext.runs.execution.jobs import no_space_message
 from sb3_ext.runs.fine_tuning import with_agents_settings_pinned
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 from sb3_ext.storage.run_folder import STUDY_RECORD
 from sb3_ext.tracking import Tracking, say_how_to_sync
 from sb3_ext.tuning.best import finalist_table, write_best

@@ -8,7 +8,7 @@ from operator import attrgetter
 import pytest
 
 import sb3_ext
-from sb3_ext.storage.atomic import atomic_write
+from sb3_ext.storage.files import atomic_write
 from tests.algorithms.small_models import small_model
 
 resource = pytest.importorskip("resource")

@@ -14,7 +14,7 @@ import yaml
 
 import sb3_ext
 from sb3_ext.cli import main
-from sb3_ext.language import reading
+from sb3_ext.language.reader import reading
 from tests.language import dungeon
 
 ENTRIES = """

@@ -8,7 +8,7 @@ import pytest
 
 from sb3_ext.cli import main
 from sb3_ext.envs.montezuma import read_tasks
-from sb3_ext.language.model_files import save_model
+from sb3_ext.language.learned.models import save_model
 from tests.language.toys import rows, toy_model
 
 ROOT = Path(__file__).parents[2]

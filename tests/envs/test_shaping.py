@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 from sb3_ext import PotentialShaping
 from sb3_ext.errors import InputError, NonFiniteError, OptionError
-from sb3_ext.language.trajectories import ActionCounts
+from sb3_ext.language.learned.trajectories import ActionCounts
 from tests.language.toys import Corridor
 
 RIGHT = np.array([1])

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from sb3_ext.errors import InputError
-from sb3_ext.language.actions import ATARI_ACTIONS
-from sb3_ext.language.data import name_actions, read_clips, split_clips
-from sb3_ext.language.examples import ActionWindows, mirror_images
-from sb3_ext.language.model import ModelCard
-from sb3_ext.language.word_vectors import read_word_vectors
+from sb3_ext.language.learned.data import name_actions, read_clips, split_clips
+from sb3_ext.language.learned.models import ModelCard
+from sb3_ext.language.learned.training import ActionWindows, mirror_images, read_word_vectors
+from sb3_ext.language.learned.trajectories import ATARI_ACTIONS
 from tests.language.toys import rows
 
 JSON_LINES = '{"text": "go left café", "actions": [4, 4, 0]}\n{"text": "dont jump", "actions": [1]}\n'

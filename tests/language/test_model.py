@@ -6,10 +6,8 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext.errors import InputError
-from sb3_ext.language.model import frequency_features
-from sb3_ext.language.model_files import CARD, WEIGHTS, load_model, save_model
-from sb3_ext.language.probe import spearman
-from sb3_ext.language.trajectories import StatesSoFar, summarize_states
+from sb3_ext.language.learned.models import CARD, WEIGHTS, frequency_features, load_model, save_model
+from sb3_ext.language.learned.trajectories import StatesSoFar, spearman, summarize_states
 from tests.language.toys import SENTENCES, Corridor, toy_model
 
 

@@ -8,13 +8,12 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext import LanguageReward
 from sb3_ext.errors import InputError
-from sb3_ext.language.data import Clip
 from sb3_ext.language.instruction_observation import InstructionObservation
+from sb3_ext.language.learned.data import Clip
+from sb3_ext.language.learned.models import load_model, probe, save_model
+from sb3_ext.language.learned.training import TrainingOptions, train_model
 from sb3_ext.language.minigrid import OneHotView
-from sb3_ext.language.model_files import load_model, save_model
-from sb3_ext.language.probe import probe
-from sb3_ext.language.sentence_model import DEFAULT_SENTENCE_MODEL, embed_sentences
-from sb3_ext.language.training import TrainingOptions, train_model
+from sb3_ext.language.text import DEFAULT_SENTENCE_MODEL, embed_sentences
 from tests.language.toys import NAMES, Corridor, rows
 
 

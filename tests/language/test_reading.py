@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 
 from sb3_ext.errors import InputError
-from sb3_ext.language import sentence_model
 from sb3_ext.language.events import event_set
 from sb3_ext.language.plan import MAX_COUNT, Plan
-from sb3_ext.language.reading import read_plan
-from sb3_ext.language.text import MAX_CHARACTERS
-from sb3_ext.language.vocabulary import stem
+from sb3_ext.language.reader.reading import read_plan
+from sb3_ext.language.reader.vocabulary import stem
+from sb3_ext.language.text import DEFAULT_SENTENCE_MODEL, MAX_CHARACTERS, _load_sentence_model, embed_sentences
 
 KEY, DOOR, GOAL, LAVA, SPIKES, COIN, DROP, CLOSE, RED, BLUE, BELL = EVENTS = [
     "picked up the key",
@@ -36,7 +35,7 @@ STRAYS = "it them the two twice to with one both is you a 1. - use go red again 
 @pytest.fixture
 def no_model(monkeypatch):
     """An installation without the language extra."""
-    sentence_model._load.cache_clear()
+    _load_sentence_model.cache_clear()
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
 
 
@@ -383,7 +382,7 @@ class TestWithTheModel:
     @pytest.fixture(autouse=True)
     def model(self):
         try:
-            sentence_model.embed_sentences(sentence_model.DEFAULT_SENTENCE_MODEL, ["hello"])
+            embed_sentences(DEFAULT_SENTENCE_MODEL, ["hello"])
         except InputError as error:
             pytest.skip(str(error))
 

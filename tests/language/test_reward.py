@@ -11,9 +11,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ext import LanguageReward, make_multitask_env
 from sb3_ext.errors import InputError
-from sb3_ext.language.actions import ATARI_ACTIONS, action_mapping
 from sb3_ext.language.instruction_observation import InstructionObservation
-from sb3_ext.language.model_files import save_model
+from sb3_ext.language.learned.models import save_model
+from sb3_ext.language.learned.trajectories import ATARI_ACTIONS, action_mapping
 from tests.language.toys import SENTENCES, Corridor, toy_model
 
 LEFT_TEXT, RIGHT_TEXT = SENTENCES

@@ -6,8 +6,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ext.language.data import Clip
-from sb3_ext.language.training import TrainingOptions, train_model
+from sb3_ext.language.learned.data import Clip
+from sb3_ext.language.learned.training import TrainingOptions, train_model
 
 SENTENCES = ["walk to the left", "walk to the right"]
 NAMES = ["NOOP", "LEFT", "RIGHT", "JUMP"]

@@ -14,8 +14,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import sb3_ext
-from sb3_ext.callbacks.checkpoints import checkpoints_in
-from sb3_ext.callbacks.signals import Interrupted
+from sb3_ext.callbacks.checkpoints import Interrupted, checkpoints_in
 from sb3_ext.errors import InputError, OptionError, WorkerError
 from sb3_ext.parallel import hogwild
 from sb3_ext.parallel.actors import epsilon_exponents

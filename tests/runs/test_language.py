@@ -12,7 +12,7 @@ from sb3_ext.cli import main
 from sb3_ext.config import EnvRecipe, load_config
 from sb3_ext.config.environments import build_env
 from sb3_ext.errors import InputError
-from sb3_ext.language.model_files import save_model
+from sb3_ext.language.learned.models import save_model
 from sb3_ext.runs.run import Run
 from sb3_ext.storage.imports import imports_through
 from tests.language.toys import toy_model

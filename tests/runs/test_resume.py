@@ -14,8 +14,7 @@ import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 
 from benchmarks.kills import differences
-from sb3_ext.callbacks.checkpoints import checkpoints_in
-from sb3_ext.callbacks.signals import Interrupted
+from sb3_ext.callbacks.checkpoints import Interrupted, checkpoints_in
 from sb3_ext.cli import main
 from sb3_ext.config import load_config
 from sb3_ext.config.documents import dump_yaml

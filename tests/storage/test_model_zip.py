@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sb3_ext.errors import InputError
-from sb3_ext.storage.archives import LIMIT_VARIABLE
+from sb3_ext.storage.files import LIMIT_VARIABLE
 from sb3_ext.storage.model_zip import read_model
 
 

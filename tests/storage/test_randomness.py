@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from sb3_ext.storage.randomness import global_random_state, set_global_random_state
 from sb3_ext.storage.snapshots import open_snapshot, write_snapshot
+from sb3_ext.storage.state import global_random_state, set_global_random_state
 
 
 @pytest.fixture

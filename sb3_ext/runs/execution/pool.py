@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 
 import torch
 
-from sb3_ext.callbacks.signals import Interrupted
+from sb3_ext.callbacks.checkpoints import Interrupted
 from sb3_ext.config import RunConfig
 from sb3_ext.errors import InputError
 from sb3_ext.runs.execution.jobs import Job, Outcome, ProcessWorker, Supervisor, Worker, WorkerLostError

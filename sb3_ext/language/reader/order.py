@@ -1,9 +1,9 @@
 """The order that an instruction's links put its goals in."""
 
-from sb3_ext.language.clauses import Clause, has_verb, quoted, refusal, runs
-from sb3_ext.language.links import NEGATIONS, SEQUENCERS, SUBORDINATORS, Link
-from sb3_ext.language.matching import EventIndex
-from sb3_ext.language.vocabulary import stem
+from sb3_ext.language.reader.clauses import Clause, has_verb, quoted, refusal, runs
+from sb3_ext.language.reader.links import NEGATIONS, SEQUENCERS, SUBORDINATORS, Link
+from sb3_ext.language.reader.matching import EventIndex
+from sb3_ext.language.reader.vocabulary import stem
 
 Stages = list[list[Clause]]
 

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
 from sb3_ext.errors import InputError
-from sb3_ext.language.clauses import Clause, has_verb, refusal, split_clauses
-from sb3_ext.language.links import SEQUENCERS, SUBORDINATORS, Link
-from sb3_ext.language.matching import Event, EventIndex, index_events
-from sb3_ext.language.order import in_stages
-from sb3_ext.language.paraphrases import MAX_UNRELATED_COSINE, Judge
 from sb3_ext.language.plan import MAX_COUNT, Plan
-from sb3_ext.language.references import fill_in
-from sb3_ext.language.sentence_model import DEFAULT_SENTENCE_MODEL
-from sb3_ext.language.text import plain_sentence
-from sb3_ext.language.vocabulary import AMOUNTS, NUMBERS, RELATIONS, is_plural, means, name_stem, stem
+from sb3_ext.language.reader.clauses import Clause, has_verb, refusal, split_clauses
+from sb3_ext.language.reader.links import SEQUENCERS, SUBORDINATORS, Link
+from sb3_ext.language.reader.matching import Event, EventIndex, index_events
+from sb3_ext.language.reader.order import in_stages
+from sb3_ext.language.reader.paraphrases import MAX_UNRELATED_COSINE, Judge
+from sb3_ext.language.reader.references import fill_in
+from sb3_ext.language.reader.vocabulary import AMOUNTS, NUMBERS, RELATIONS, is_plural, means, name_stem, stem
+from sb3_ext.language.text import DEFAULT_SENTENCE_MODEL, plain_sentence
 
 _TIMES = {"once": 1, "twice": 2, "thrice": 3}
 _REPEATS = frozenset(["again", "another", "more"])

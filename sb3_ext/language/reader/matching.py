@@ -7,10 +7,10 @@ from enum import IntEnum
 from functools import lru_cache
 
 from sb3_ext.errors import InputError
-from sb3_ext.language import vocabulary
-from sb3_ext.language.paraphrases import MIN_ACTION_COSINE, MIN_CLAUSE_COSINE, MIN_LEAD, Judge
-from sb3_ext.language.phrases import Phrase, Thing, analyse, noun_phrase, tokens
-from sb3_ext.language.vocabulary import (
+from sb3_ext.language.reader import vocabulary
+from sb3_ext.language.reader.paraphrases import MIN_ACTION_COSINE, MIN_CLAUSE_COSINE, MIN_LEAD, Judge
+from sb3_ext.language.reader.phrases import Phrase, Thing, analyse, noun_phrase, tokens
+from sb3_ext.language.reader.vocabulary import (
     DETERMINERS,
     LOOSE_SENSES,
     NAME_GROUPS,

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sb3_ext.language.phrases import Phrase
-from sb3_ext.language.sentence_model import embed_sentences
-from sb3_ext.language.vocabulary import SENSES, SURE_SENSES, as_command, stem
+from sb3_ext.language.reader.phrases import Phrase
+from sb3_ext.language.reader.vocabulary import SENSES, SURE_SENSES, as_command, stem
+from sb3_ext.language.text import embed_sentences
 
 MIN_NAME_COSINE = 0.62  # of two names for one thing
 MIN_ACTION_COSINE = 0.6  # of two clauses whose things pair up

@@ -1,19 +1,21 @@
 """Training data: sentences with the actions, and perhaps the observations, that they describe."""
 
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from json import JSONDecodeError, loads
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from sb3_ext.envs.montezuma import RAM_SIZE, ROOM, Goal, Place, TaskSpec, X, Y
 from sb3_ext.errors import InputError, OptionError
-from sb3_ext.language.actions import ATARI_ACTIONS, MAX_ACTIONS, numbered_actions
-from sb3_ext.language.model import MAX_OBSERVATION_SIZE
+from sb3_ext.language.learned.models import MAX_OBSERVATION_SIZE
+from sb3_ext.language.learned.trajectories import ATARI_ACTIONS, MAX_ACTIONS, numbered_actions
 from sb3_ext.language.text import plain_sentence
-from sb3_ext.storage.records import read_records
+from sb3_ext.storage.records import numbered_lines, read_records, read_text
 
 FORMAT = 1
 HELD_OUT_SHARE = 0.2
@@ -21,8 +23,13 @@ _IS_HELD_OUT = {"train": False, "training": False, "valid": True, "validation": 
 _QUOTED = re.compile(r"""(?<!\w)(?:"([^"]*)"|'([^']*)')(?!\w)""")
 
 
+Row = dict[str, object]  # of a data file
+
+
 @dataclass(eq=False)
 class Clip:
+    """One row of training data: a sentence and the piece of an episode that it describes."""
+
     where: str  # file and line
     sentence: str
     actions: np.ndarray | None
@@ -34,6 +41,7 @@ class Clip:
 
 
 def read_clips(paths: Iterable[str | Path]) -> list[Clip]:
+    """Read the rows of JSON Lines or CSV files."""
     clips: list[Clip] = []
     for path in paths:
         for line, row in read_records(path, ["text"]):
@@ -46,7 +54,7 @@ def read_clips(paths: Iterable[str | Path]) -> list[Clip]:
     return clips
 
 
-def _parse_row(row: dict[str, Any], where: str, index: int) -> Clip:
+def _parse_row(row: Row, where: str, index: int) -> Clip:
     if str(row.get("format", FORMAT)) != str(FORMAT):
         raise InputError(f"data format {row['format']!r}; this version of sb3-ext reads {FORMAT}")
     split = str(row.get("split", "")).strip().lower()
@@ -70,12 +78,12 @@ def _parse_row(row: dict[str, Any], where: str, index: int) -> Clip:
     )
 
 
-def _items(cell: Any) -> Any:
+def _items(cell: object) -> object:
     """A list, from JSON or from a CSV cell that separates its items with spaces, commas or semicolons."""
     return re.findall(r"""[^\s,;|\[\]"']+""", cell) if isinstance(cell, str) else cell
 
 
-def _parse_names(listed: str | list[Any], key: str) -> list[str]:
+def _parse_names(listed: str | list[object], key: str) -> list[str]:
     """Names may hold spaces, unless spaces alone separate them."""
     if isinstance(listed, str):
         text = listed.strip().removeprefix("[").removesuffix("]").strip()
@@ -88,7 +96,7 @@ def _parse_names(listed: str | list[Any], key: str) -> list[str]:
     return names
 
 
-def _parse_actions(cell: Any) -> np.ndarray:
+def _parse_actions(cell: object) -> np.ndarray:
     try:
         actions = np.array(_items(cell), dtype=float)
     except (ValueError, TypeError, OverflowError):
@@ -103,10 +111,10 @@ def _parse_actions(cell: Any) -> np.ndarray:
     return actions.astype(int)
 
 
-def _parse_observations(cell: Any) -> np.ndarray:
+def _parse_observations(cell: object) -> np.ndarray:
     try:
-        states = np.array(loads(cell) if isinstance(cell, str) else cell, dtype=np.float32)
-    except (JSONDecodeError, ValueError, TypeError, OverflowError):
+        states = np.array(json.loads(cell) if isinstance(cell, str) else cell, dtype=np.float32)
+    except (ValueError, TypeError, OverflowError):
         states = np.empty(0, np.float32)
     if states.ndim < 2 or not states.size or not np.isfinite(states).all():
         raise InputError("'observations' must be a list of equally long lists of finite numbers, one for each step")
@@ -116,7 +124,7 @@ def _parse_observations(cell: Any) -> np.ndarray:
 
 
 def split_clips(clips: Sequence[Clip], seed: int) -> tuple[list[Clip], list[Clip]]:
-    """Training and held-out clips: as the rows say, or else by whole groups, because clips of one group overlap."""
+    """Split into training and held-out clips: as the rows say, or by whole groups, since a group's clips overlap."""
     unmarked = [clip for clip in clips if clip.held_out is None]
     if 0 < len(unmarked) < len(clips):
         raise InputError(f"{unmarked[0].where}: the row has no 'split', though other rows do")
@@ -131,7 +139,7 @@ def split_clips(clips: Sequence[Clip], seed: int) -> tuple[list[Clip], list[Clip
 
 
 def name_actions(clips: Sequence[Clip], given: str | None) -> list[str]:
-    """From `given` (`atari`, a count or names), or the rows. Unnamed actions that reach 12 to 17 are Atari's."""
+    """Name the actions from `given` (`atari`, a count or names) or the rows. Unnamed ones up to 12-17 are Atari's."""
     largest = [(int(clip.actions.max()), clip.where) for clip in clips if clip.actions is not None]
     top, where = max(largest, key=lambda pair: pair[0])
     named = [clip for clip in clips if clip.action_names]
@@ -157,3 +165,87 @@ def _given_names(given: str) -> list[str]:
     if len(names) < 2 or len({name.casefold() for name in names}) < len(names):
         raise OptionError("--actions", f"expected atari, a count up to {MAX_ACTIONS} or different names, not {given!r}")
     return names
+
+
+# The files of LEARN's authors (github.com/prasoongoyal/rl-learn), as our rows and tasks
+
+FRAMES_PER_CLIP_NUMBER = 50
+_ANNOTATION = re.compile(r"(\d+)/(\d{1,9})-(\d{1,9})\.mp4(?:\s+(.*))?", re.IGNORECASE)
+_ACTION_LABELS = re.compile(r"(\d+)/clip_(\d{1,9})\.mp4((?:\s+\d\d?)+)", re.IGNORECASE)
+_RAM_MARK, _RAM_OFFSET = b"M6532", 9
+
+
+@cache
+def _facts() -> dict[str, Any]:
+    """What the authors keep in code and not in their data: the split by room and the goals."""
+    return json.loads(Path(__file__).with_name("authors_facts.json").read_text())
+
+
+def import_clips(folder: Path) -> tuple[list[Row], int]:
+    """Read the authors' clips as rows, and count the sentences left out: blank, without actions or across two rooms."""
+    actions = {
+        (game, int(number) * FRAMES_PER_CLIP_NUMBER): list(map(int, listed.split()))
+        for game, number, listed in _read_lines(
+            folder, "action_labels.txt", _ACTION_LABELS, "GAME/clip_N.mp4 and actions"
+        )
+    }
+    annotations = list(_read_lines(folder, "annotations.txt", _ANNOTATION, "GAME/FIRST-LAST.mp4, a tab and a sentence"))
+    rows: list[Row] = []
+    for game, first, last, text in annotations:
+        split, taken = _split_of(game, int(first), int(last)), actions.get((game, int(first)))
+        if split and taken and re.search(r"[^\W_]", text):
+            rows.append({"text": text, "split": split, "group": game, "clip": f"{game}/{first}", "actions": taken})
+    return rows, len(annotations) - len(rows)
+
+
+def import_tasks(folder: Path) -> list[TaskSpec]:
+    """Read those of the paper's tasks whose start states are in `folder`."""
+    tasks = []
+    for number, task in enumerate(_facts()["tasks"], 1):
+        if path := _find_file(folder, f"ckpt-{task['checkpoint']}.npy"):
+            ram = _snapshot_ram(path)
+            tasks.append(
+                TaskSpec(
+                    task=str(number),
+                    start=Place(room=ram[ROOM], x=ram[X], y=ram[Y]),
+                    goal=Goal(room=ram[ROOM], x=task["x"], y=task["y"], ram_nonzero=task.get("ram_nonzero")),
+                    descriptions=[task["sentence"]],
+                    start_ram=ram,
+                    checkpoint=task["checkpoint"],
+                )
+            )
+    return tasks
+
+
+def _find_file(folder: Path, name: str) -> Path | None:
+    """In the folder itself, or where a clone of the authors' repository keeps it."""
+    return next(
+        (path for place in ("", "data", "rl/game_state_ckpts") if (path := folder / place / name).is_file()), None
+    )
+
+
+def _read_lines(folder: Path, name: str, pattern: re.Pattern[str], expected: str) -> Iterator[tuple[str, ...]]:
+    path = _find_file(folder, name)
+    if path is None:
+        raise InputError(f"{folder} has no {name}; the README of github.com/prasoongoyal/rl-learn says where to get it")
+    for number, line in numbered_lines(read_text(path)):
+        if not (match := pattern.fullmatch(line)):
+            raise InputError(f"{path}:{number}: expected {expected}")
+        yield match.groups("")
+
+
+def _split_of(game: str, first: int, last: int) -> str | None:
+    for split, key in [("valid", "held_out_frames"), ("train", "training_frames")]:
+        if any(start <= first and last <= end for start, end in _facts()[key].get(game, [])):
+            return split
+    return None
+
+
+def _snapshot_ram(path: Path) -> list[int]:
+    """Read the console's RAM out of a snapshot, which today's emulator rejects."""
+    data = path.read_bytes()
+    try:
+        ram = np.frombuffer(data, "<i4", RAM_SIZE, offset=data.index(_RAM_MARK) + _RAM_OFFSET)
+        return list(bytes(ram.tolist()))
+    except ValueError as error:
+        raise InputError(f"{path} is not one of the authors' emulator snapshots") from error

@@ -1,4 +1,4 @@
-"""The classifier of LEARN (Goyal, Niekum and Mooney, 2019): is this trajectory related to this sentence?"""
+"""LEARN's classifier, which says whether a trajectory is related to a sentence: in torch to train, compiled to run."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sb3_ext.language.sentence_model import embed_sentences
+from sb3_ext.language.text import embed_sentences
+from sb3_ext.storage.compiled import kernel
 
 WIDTH = 64
 PADDING, UNKNOWN = 0, 1
@@ -26,9 +27,11 @@ class WordEncoder(nn.Module):
         self.gru = nn.GRU(size, WIDTH, batch_first=True)
 
     def fix_vectors(self, vectors: np.ndarray) -> None:
+        """Use pretrained vectors for the vocabulary, and do not train them."""
         self.embedding.requires_grad_(False).weight.zero_()[UNKNOWN + 1 :] = torch.from_numpy(vectors)
 
     def prepare(self, sentences: Sequence[str]) -> Tensor:
+        """Turn sentences into padded rows of word ids."""
         ids = [[self.word_ids.get(word, UNKNOWN) for word in sentence.split()[:MAX_WORDS]] for sentence in sentences]
         return nn.utils.rnn.pad_sequence([torch.tensor(row) for row in ids], batch_first=True)
 
@@ -68,6 +71,8 @@ class BlindEncoder(nn.Module):
 
 
 class RelatednessNetwork(nn.Module):
+    """Encodes a trajectory's features and a sentence, and judges the pair."""
+
     offset: Tensor
     scale: Tensor
 
@@ -90,3 +95,63 @@ class RelatednessNetwork(nn.Module):
 def _mlp(*sizes: int) -> nn.Sequential:
     layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
+
+
+# A trained network as one compiled call. On a single row, torch or NumPy would cost a fifth of an Atari step.
+
+
+class FrozenNetwork:
+    """A trained network's weights, laid out for the kernel.
+
+    :param takes_counts: the input is action counts, which become `frequency_features` on the way in
+    """
+
+    def __init__(self, network: RelatednessNetwork, takes_counts: bool) -> None:
+        linear = [layer for layer in [*network.trajectory, *network.judge] if isinstance(layer, nn.Linear)]
+        # Each layer is one matrix, [inputs + 1, outputs], with the bias as its last row.
+        layers = [np.vstack([layer.weight.detach().numpy().T, layer.bias.detach().numpy()]) for layer in linear]
+        layers[0][:-1] /= network.scale.numpy()[:, None]
+        layers[0][-1] -= network.offset.numpy() @ layers[0][:-1]
+        self._layers = [np.ascontiguousarray(layer) for layer in layers]
+        self._takes_counts = takes_counts
+
+    def potentials(self, summaries: np.ndarray, sentences: np.ndarray) -> np.ndarray:
+        """Compute p(related) - p(unrelated) for each row."""
+        return _potentials(summaries, sentences, self._takes_counts, *self._layers)
+
+
+@kernel()
+def _potentials(
+    summaries: np.ndarray,
+    sentences: np.ndarray,
+    takes_counts: bool,
+    first: np.ndarray,
+    second: np.ndarray,
+    third: np.ndarray,
+    judge: np.ndarray,
+    verdict: np.ndarray,
+) -> np.ndarray:
+    potentials = np.zeros(len(summaries))
+    for row in range(len(summaries)):
+        features = summaries[row].copy()
+        if takes_counts:
+            if not features.any():  # no evidence either way
+                continue
+            features /= features.sum()
+            features = np.concatenate((features, np.sqrt(features)))
+        trajectory = _layer(_layer(_layer(features, first, True), second, True), third, False)
+        both = np.concatenate((trajectory, trajectory * sentences[row]))
+        log_odds = _layer(_layer(both, judge, True), verdict, False)[0]
+        potentials[row] = np.tanh(log_odds / 2)  # p - (1 - p)
+    return potentials
+
+
+@kernel(entry=False)
+def _layer(inputs: np.ndarray, matrix: np.ndarray, rectify: bool) -> np.ndarray:
+    outputs = matrix[-1].copy()
+    for index in range(len(inputs)):
+        value, weights = inputs[index], matrix[index]
+        if value != 0:
+            for unit in range(len(outputs)):
+                outputs[unit] += value * weights[unit]
+    return np.maximum(outputs, np.float32(0)) if rectify else outputs

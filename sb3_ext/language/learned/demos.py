@@ -8,29 +8,30 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.type_aliases import GymResetReturn, GymStepReturn
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_ext.envs.shaping import PotentialShaping
 from sb3_ext.errors import InputError
-from sb3_ext.language.actions import numbered_actions, slot_action_names
-from sb3_ext.language.data import FORMAT
 from sb3_ext.language.instruction_observation import StateReader
 from sb3_ext.language.instruction_reward import InstructionReward
+from sb3_ext.language.learned.data import FORMAT, Row
+from sb3_ext.language.learned.models import MAX_OBSERVATION_SIZE
+from sb3_ext.language.learned.trajectories import numbered_actions, slot_action_names
 from sb3_ext.language.minigrid import OneHotView
-from sb3_ext.language.model import MAX_OBSERVATION_SIZE
 from sb3_ext.language.text import plain_sentence
 
-Actor = Callable[[Any, bool], np.ndarray | None]  # (observations, is the first step) -> actions, or None to give up
+Actor = Callable[
+    [VecEnvObs, bool], np.ndarray | None
+]  # (observations, is the first step) -> actions, or None to give up
 
 
-def play_episodes(venv: VecEnv, act: Actor, episodes: int, instruction: str | None) -> Iterator[dict[str, Any] | None]:
-    """A row for each episode, or None for one that failed. Without `instruction`, the text is the env's `mission`."""
+def play_episodes(venv: VecEnv, act: Actor, episodes: int, instruction: str | None) -> Iterator[Row | None]:
+    """Yield a row for each episode played, or None if it failed. Without `instruction`, the text is the `mission`."""
     if venv.num_envs != 1:
         raise InputError("demonstrations are recorded on one task at a time")
-    if isinstance(
-        venv, PotentialShaping | InstructionReward
-    ):  # the history or the stage that it shows is no part of the state
+    if isinstance(venv, PotentialShaping | InstructionReward):  # record without the history or stage it adds
         venv.venv = recorder = _Recorder(venv.venv, instruction)
     else:
         venv = recorder = _Recorder(venv, instruction)
@@ -46,6 +47,8 @@ def play_episodes(venv: VecEnv, act: Actor, episodes: int, instruction: str | No
 
 
 class _Recorder(VecEnvWrapper):
+    """Keeps the states and actions of one env's episode, and leaves them as a row in `finished` if it succeeds."""
+
     def __init__(self, venv: VecEnv, instruction: str | None) -> None:
         super().__init__(venv)
         if instruction is None and not venv.has_attr("mission"):
@@ -61,7 +64,7 @@ class _Recorder(VecEnvWrapper):
             raise InputError(
                 f"nothing to record: actions are not discrete and states exceed {MAX_OBSERVATION_SIZE} numbers"
             )
-        self.finished: dict[str, Any] | None = None
+        self.finished: Row | None = None
 
     def reset(self) -> VecEnvObs:
         observations = self.venv.reset()
@@ -83,15 +86,15 @@ class _Recorder(VecEnvWrapper):
             self._states.append(self._reader.vectors(observations)[0].copy())
         return observations, rewards, dones, infos
 
-    def _begin(self, observations: Any) -> None:
+    def _begin(self, observations: VecEnvObs) -> None:
         self._text = self.venv.get_attr("mission")[0] if self._instruction is None else self._instruction
         plain_sentence(self._text)
         self._states = [self._reader.vectors(observations)[0].copy()]
-        self._actions: list[Any] = []
+        self._actions: list[np.ndarray] = []
         self._return = 0.0
 
-    def _row(self) -> dict[str, Any]:
-        row = {"format": FORMAT, "text": self._text, "return": round(self._return, 6)}
+    def _row(self) -> Row:
+        row: Row = {"format": FORMAT, "text": self._text, "return": round(self._return, 6)}
         if self._names:
             row |= {"action_names": self._names, "actions": np.ravel(self._actions).tolist()}
         if self._keeps_states:
@@ -101,14 +104,14 @@ class _Recorder(VecEnvWrapper):
 
 
 def babyai_bot(env: gymnasium.Env) -> tuple[VecEnv, Actor]:
-    """The level, seen through `OneHotView`, and the planner that ships with it."""
+    """Make a BabyAI level's env, seen through `OneHotView`, and an actor from the planner that ships with it."""
     if not hasattr(env.unwrapped, "gen_mission"):
         raise InputError("the bot plays only BabyAI levels; for any other env give a trained --agent")
     from minigrid.utils.baby_ai_bot import BabyAIBot, DisappearedBoxError
 
     bot: Any = None
 
-    def act(observations: Any, is_first: bool) -> np.ndarray | None:
+    def act(observations: VecEnvObs, is_first: bool) -> np.ndarray | None:
         nonlocal bot
         try:
             bot = BabyAIBot(env) if is_first else bot
@@ -120,21 +123,23 @@ def babyai_bot(env: gymnasium.Env) -> tuple[VecEnv, Actor]:
 
 
 class _BabyAIOutcome(gymnasium.Wrapper):
-    def reset(self, **kwargs: Any) -> Any:
+    """Reports `is_success`, and silences the level's generator."""
+
+    def reset(self, **kwargs: Any) -> GymResetReturn:
         with contextlib.redirect_stdout(io.StringIO()):  # BabyAI prints every layout that it rejects
             return self.env.reset(**kwargs)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: int) -> GymStepReturn:
         observation, reward, terminated, truncated, info = self.env.step(action)
         return observation, reward, terminated, truncated, info | {"is_success": float(reward) > 0}
 
 
 def agent_actor(agent: Any, venv: VecEnv, deterministic: bool) -> Actor:
-    """`agent` is anything with SB3's `predict`."""
+    """Make an actor of anything with SB3's `predict`."""
     state = None
     has_masks = venv.has_attr("action_masks")
 
-    def act(observations: Any, is_first: bool) -> np.ndarray:
+    def act(observations: VecEnvObs, is_first: bool) -> np.ndarray:
         nonlocal state
         masks = {"action_masks": np.stack(venv.env_method("action_masks"))} if has_masks else {}
         actions, state = agent.predict(observations, state, np.array([is_first]), deterministic, **masks)

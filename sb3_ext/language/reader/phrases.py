@@ -6,8 +6,8 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from sb3_ext.language import vocabulary
-from sb3_ext.language.vocabulary import (
+from sb3_ext.language.reader import vocabulary
+from sb3_ext.language.reader.vocabulary import (
     DETERMINERS,
     RELATIONS,
     attribute_family,

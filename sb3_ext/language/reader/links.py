@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import product
 
-from sb3_ext.language.vocabulary import listed
+from sb3_ext.language.reader.vocabulary import listed
 
 
 class Link(Enum):

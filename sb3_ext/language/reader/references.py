@@ -3,10 +3,10 @@
 import re
 from itertools import pairwise
 
-from sb3_ext.language.clauses import Clause, has_verb, quoted, refusal
-from sb3_ext.language.links import SUBORDINATORS, Link
-from sb3_ext.language.matching import EventIndex
-from sb3_ext.language.vocabulary import (
+from sb3_ext.language.reader.clauses import Clause, has_verb, quoted, refusal
+from sb3_ext.language.reader.links import SUBORDINATORS, Link
+from sb3_ext.language.reader.matching import EventIndex
+from sb3_ext.language.reader.vocabulary import (
     DETERMINERS,
     NUMBERS,
     PRONOUNS,

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import pairwise, takewhile
 
 from sb3_ext.errors import InputError
-from sb3_ext.language.links import (
+from sb3_ext.language.reader.links import (
     JOINERS,
     NEGATIONS,
     NO_ALTERNATIVES,
@@ -16,9 +16,9 @@ from sb3_ext.language.links import (
     SUBORDINATORS,
     Link,
 )
-from sb3_ext.language.matching import EventIndex
-from sb3_ext.language.phrases import tokens, verb_first
-from sb3_ext.language.vocabulary import (
+from sb3_ext.language.reader.matching import EventIndex
+from sb3_ext.language.reader.phrases import tokens, verb_first
+from sb3_ext.language.reader.vocabulary import (
     ADJECTIVES,
     DETERMINERS,
     NUMBERS,

@@ -3,20 +3,18 @@
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
 from sb3_ext.envs.shaping import Potential, PotentialShaping, check_shapeable
 from sb3_ext.errors import OptionError, did_you_mean
-from sb3_ext.language.actions import ActionTable
-from sb3_ext.language.captions import Captioner, CaptionModel
-from sb3_ext.language.model import LanguageModel
-from sb3_ext.language.model_files import load_model
-from sb3_ext.language.sentence_model import DEFAULT_SENTENCE_MODEL
-from sb3_ext.language.text import plain_sentence
+from sb3_ext.language.learned.models import Captioner, CaptionModel, LanguageModel, load_model
+from sb3_ext.language.learned.trajectories import ActionTable
+from sb3_ext.language.text import DEFAULT_SENTENCE_MODEL, plain_sentence
 from sb3_ext.rules.schedules import ScheduleSpec
+from sb3_ext.storage.snapshots import State
 
 Instruction = str | Sequence[str] | Mapping[str, str]
 
@@ -67,7 +65,10 @@ class LanguageReward(PotentialShaping):
         )
 
 
-def check_sources(model: Any, captioner: Any, sentence_model: Any, instruction: Any, instruction_from: Any) -> None:
+def check_sources(
+    model: object, captioner: object, sentence_model: object, instruction: object, instruction_from: object
+) -> None:
+    """Check that the arguments give one model and one source of instructions."""
     if (model is None) == (captioner is None):
         raise OptionError("model", "give either model (a trained one's folder) or captioner")
     if sentence_model is not None and captioner is None:
@@ -81,6 +82,8 @@ def check_sources(model: Any, captioner: Any, sentence_model: Any, instruction: 
 
 
 class _Relatedness(Potential):
+    """The potential: the model's score of each env's episode against that env's sentence."""
+
     def __init__(
         self,
         venv: VecEnv,
@@ -101,26 +104,26 @@ class _Relatedness(Potential):
         if all(sentences):
             self._encoded = np.stack([self._encode(sentence) for sentence in sentences])
 
-    def restart(self, slots: Sequence[int], observations: Any) -> None:
+    def restart(self, slots: Sequence[int], observations: VecEnvObs) -> None:
         self._trajectory.restart(slots, observations)
         if self._attribute:
             for slot, text in zip(slots, self._venv.get_attr(self._attribute, slots), strict=True):
                 self._sentences[slot] = plain_sentence(text, f"the env's {self._attribute!r}")
             self._set_sentences(self._sentences)
 
-    def advance(self, actions: np.ndarray, observations: Any) -> None:
+    def advance(self, actions: np.ndarray, observations: VecEnvObs) -> None:
         self._trajectory.advance(actions, observations)
 
-    def __call__(self, observations: Any) -> np.ndarray:
+    def __call__(self, observations: VecEnvObs) -> np.ndarray:
         return self._model.relatedness(self._trajectory.summaries(observations), self._encoded)
 
     def history(self) -> np.ndarray | None:
         return self._trajectory.history()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return self._trajectory.state_dict() | {"sentences": list(self._sentences)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self._trajectory.load_state_dict(state)
         self._set_sentences([str(sentence) for sentence in state["sentences"]])
 
