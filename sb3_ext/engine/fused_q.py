@@ -16,8 +16,7 @@ from sb3_ext.engine.optimizing import non_finite
 from sb3_ext.engine.q_engine import QObjective, UpdateDetails
 from sb3_ext.engine.support import check_observations, require
 from sb3_ext.engine.workspace import Block, Features, Workspace
-from sb3_ext.networks.multitask_q_network import MultiTaskQNetwork
-from sb3_ext.networks.q_network import QNetwork
+from sb3_ext.networks.q_network import MultiTaskQNetwork, QNetwork
 from sb3_ext.policies.dqn import DQNPolicy
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.distributions import Categorical, Quantile, Scalar

@@ -12,13 +12,11 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
 
-from sb3_ext.engine.direct import DirectForward
+from sb3_ext.engine.fast_torch import DirectForward, WideLayers
 from sb3_ext.engine.optimizing import Stepper
 from sb3_ext.engine.q_engine import QObjective, UpdateDetails
 from sb3_ext.engine.support import PLAIN_LAYERS
-from sb3_ext.engine.wide_layers import WideLayers
-from sb3_ext.networks.multitask_q_network import MultiTaskQNetwork
-from sb3_ext.networks.q_network import Architecture, QNetwork, q_outputs
+from sb3_ext.networks.q_network import Architecture, MultiTaskQNetwork, QNetwork, q_outputs
 from sb3_ext.networks.small_cnn import SmallCNN
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.backups import at_actions, greedy_actions, mean_of, under_policy

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class Dense(nn.Module):
-    """`members` linear layers computed in one batched product, with factorised noise (Fortunato et al., 2018).
+    """Computes `members` linear layers in one batched product, with factorised noise (Fortunato et al., 2018).
 
     [batch, in] or [members, batch, in] -> [members, batch, out].
     """

@@ -1,22 +1,23 @@
-"""The Q-network of every DQN variant. With no option set, its modules and state-dict keys are SB3's."""
+"""The Q-networks of every DQN variant. With no option set, its modules and state-dict keys are SB3's."""
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as sb3
 from torch import Tensor, nn
 
+from sb3_ext.errors import InputError
 from sb3_ext.networks.action_layout import ActionLayout
 from sb3_ext.networks.layers import Dense, Stack, dense, hidden_layers
-from sb3_ext.networks.pixels import preprocess_for
 from sb3_ext.networks.small_cnn import SmallCNN
 from sb3_ext.rules.backups import dueling
 from sb3_ext.rules.distributions import Scalar, ValueDistribution
@@ -31,6 +32,8 @@ _FORWARD_IS_UNUSED = (
 
 
 class TaskShape(NamedTuple):
+    """The sizes of one task's encoder and head."""
+
     name: str
     n_features: int | None  # None: all that the features extractor gives
     n_actions: int
@@ -38,6 +41,8 @@ class TaskShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Architecture:
+    """The options that shape a Q-network. Stored ones may lack the newer fields, and then read their defaults."""
+
     dueling: bool = False
     noisy: bool = False
     distribution: ValueDistribution = field(default_factory=Scalar)
@@ -73,7 +78,10 @@ class Architecture:
 
 
 class QNetwork(sb3.QNetwork):
-    """`outputs` gives [batch, heads, branches, actions, atoms]; `forward` gives SB3's [batch, actions]."""
+    """A features extractor, a trunk and one or more heads, shaped by an `Architecture`.
+
+    `outputs` gives [batch, heads, branches, actions, atoms]; `forward` gives SB3's [batch, actions].
+    """
 
     exists: Tensor  # [tasks, branches, actions]: which outputs are actions and not padding
 
@@ -118,7 +126,7 @@ class QNetwork(sb3.QNetwork):
         return hidden_layers(sizes, self.activation_fn, self.architecture.trunk_members, self.architecture.noise_std)
 
     def _head(self, in_features: int) -> list[nn.Module]:
-        """Its outputs are the atoms of each action of each branch, and then those of the dueling value."""
+        """Make a head, whose outputs are the atoms of each action of each branch and then of the dueling value."""
         architecture = self.architecture
         sizes = [in_features, *architecture.head_arch]
         n_outputs = (self.actions.exists.size + architecture.dueling) * architecture.distribution.n_outputs
@@ -126,7 +134,7 @@ class QNetwork(sb3.QNetwork):
         return [*hidden, dense(sizes[-1], n_outputs, architecture.n_heads, architecture.noise_std)]
 
     def _make_prior(self) -> "QNetwork":
-        """A second random network that never learns (Osband et al., 2018)."""
+        """Make a second random network that never learns (Osband et al., 2018)."""
         parameters = self._get_constructor_parameters()
         parameters["features_extractor"] = copy.deepcopy(self.features_extractor)
         parameters["architecture"] = replace(self.architecture, prior_scale=0.0, noisy=False)
@@ -143,7 +151,7 @@ class QNetwork(sb3.QNetwork):
             layer.noise.normal_()
 
     def existing_actions(self, obs: PyTorchObs) -> Tensor | None:
-        """[batch or 1, 1, branches, actions], or None where nothing is padded."""
+        """Mark the outputs that are actions, as [batch or 1, 1, branches, actions], or None if nothing is padded."""
         return self.exists.unsqueeze(1) if self._is_padded else None
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
@@ -151,10 +159,11 @@ class QNetwork(sb3.QNetwork):
         return features_extractor(inputs)
 
     def last_layer(self, obs: PyTorchObs, noisy: bool) -> Tensor:
-        """[heads, batch, outputs], or [batch, outputs] with one head."""
+        """Run the layers, which gives [heads, batch, outputs], or [batch, outputs] with one head."""
         return self.q_net(self.extract_features(obs, self.features_extractor), noisy)
 
     def outputs(self, obs: PyTorchObs, noisy: bool = False) -> Tensor:
+        """Return [batch, heads, branches, actions, atoms], with the prior added and the dueling streams joined."""
         architecture = self.architecture
         flat = self.last_layer(obs, noisy)
         if self.prior is not None:
@@ -166,12 +175,12 @@ class QNetwork(sb3.QNetwork):
         return dueling(slots[:, :, -1:, None], advantages, self.existing_actions(obs))
 
     def head_values(self, obs: PyTorchObs, noisy: bool = False) -> Tensor:
-        """Q-values as [batch, heads, branches, actions]."""
+        """Return Q-values as [batch, heads, branches, actions]."""
         distribution = self.architecture.distribution
         return distribution.mean(distribution.atoms(self.outputs(obs, noisy)))
 
     def forward(self, obs: PyTorchObs) -> Tensor:
-        """The mean over heads, without noise. Branches lie end to end; a task's padded actions are -inf."""
+        """Return the mean over heads, without noise. Branches lie end to end; a task's padded actions are -inf."""
         if self.is_plain:
             return super().forward(obs)
         values, exists = self.head_values(obs).mean(dim=1), self.existing_actions(obs)
@@ -180,7 +189,7 @@ class QNetwork(sb3.QNetwork):
         return values[:, exists[0, 0]] if self.actions.n_branches > 1 else values.where(exists[:, 0], -torch.inf)[:, 0]
 
     def weights_by_head(self) -> dict[Head, list[Weights]]:
-        """What belongs to one head alone, for a tau of its own."""
+        """List the weights that belong to one head alone, which may then have a tau of its own."""
         n_heads = self.architecture.n_heads
         names = [
             name
@@ -191,7 +200,7 @@ class QNetwork(sb3.QNetwork):
         return {head: [Weights(name, head) for name in names] for head in range(n_heads)} if n_heads > 1 else {}
 
     def save(self, path: Any) -> None:
-        """As SB3's, but a failure leaves an existing file as it was."""
+        """Save as SB3 does, but a failure leaves an existing file as it was."""
         with saving_to(path) as file:
             super().save(file)
 
@@ -199,8 +208,65 @@ class QNetwork(sb3.QNetwork):
         return super()._get_constructor_parameters() | {"architecture": self.architecture}
 
 
-def q_outputs(network: Any, obs: PyTorchObs, noisy: bool = False) -> Tensor:
-    """`QNetwork.outputs`, also for a user's network or `forward`, which gives only what SB3's does."""
+class MultiTaskQNetwork(QNetwork):
+    """A Q-network with an encoder for each task, a shared trunk, and a head for each task.
+
+    In the separate layout, each row takes its own task's path. In the joint layout (Hydra), rows hold the tasks in
+    turn, and the trunk sees their encodings side by side.
+    """
+
+    def _existing_actions(self) -> Tensor:
+        counts = torch.tensor([task.n_actions for task in self.architecture.tasks])
+        return torch.arange(self.actions.n_actions) < counts[:, None, None]
+
+    def _build_layers(self) -> None:
+        tasks, encoder_arch = self.architecture.tasks, self.architecture.encoder_arch
+        self._widths = [task.n_features or self.features_dim - len(tasks) for task in tasks]
+        self.encoders = nn.ModuleList(Stack(*self._trunk([width, *encoder_arch])) for width in self._widths)
+        sizes = [encoder_arch[-1] * (len(tasks) if self.architecture.joint else 1), *self.net_arch]
+        self.q_net = Stack(*self._trunk(sizes))
+        self.heads = nn.ModuleList(Stack(*self._head(sizes[-1])) for _ in tasks)
+
+    def _task_indices(self, obs: PyTorchObs) -> Tensor:
+        return (obs["task"] if isinstance(obs, dict) else obs[:, -len(self.heads) :]).argmax(dim=1)
+
+    def existing_actions(self, obs: PyTorchObs) -> Tensor | None:
+        return self.exists[self._task_indices(obs)].unsqueeze(1) if self._is_padded else None
+
+    def last_layer(self, obs: PyTorchObs, noisy: bool) -> Tensor:
+        features = self.extract_features(obs, self.features_extractor)
+        if self.architecture.joint:
+            return self._jointly(features, noisy)
+        # Every row passes through every encoder and head, which are small, so that no shape depends on the data.
+        tasks = self._task_indices(obs)
+        encodings = [encoder(features[:, :n], noisy) for encoder, n in zip(self.encoders, self._widths, strict=True)]
+        shared = self.q_net(_own_task(encodings, tasks), noisy)
+        return _own_task([head(shared, noisy) for head in self.heads], tasks)
+
+    def _jointly(self, features: Tensor, noisy: bool) -> Tensor:
+        n_tasks = len(self.heads)
+        if len(features) % n_tasks:
+            raise InputError(f"the joint layout needs one observation of each of its {n_tasks} tasks, in their order")
+        inputs = [features[task::n_tasks, :width] for task, width in enumerate(self._widths)]
+        encodings = [encoder(rows, noisy) for encoder, rows in zip(self.encoders, inputs, strict=True)]
+        shared = self.q_net(torch.cat(encodings, dim=-1), noisy)
+        return torch.stack([head(shared, noisy) for head in self.heads], dim=-2).flatten(-3, -2)
+
+    def weights_by_head(self) -> dict[Head, list[Weights]]:
+        by_task: dict[Head, list[Weights]] = {
+            task.name: [Weights(name) for name, _ in head.named_parameters(f"heads.{index}")]
+            for index, (task, head) in enumerate(zip(self.architecture.tasks, self.heads, strict=True))
+        }
+        return super().weights_by_head() | by_task
+
+
+def _own_task(by_task: list[Tensor], tasks: Tensor) -> Tensor:
+    """Take each row from its own task's tensor of [..., batch, features]."""
+    return torch.stack(by_task, dim=-2)[..., torch.arange(tasks.shape[0], device=tasks.device), tasks, :]
+
+
+def q_outputs(network: Callable[..., Tensor], obs: PyTorchObs, noisy: bool = False) -> Tensor:
+    """Compute `QNetwork.outputs`, also for a user's network or `forward`, which gives only what SB3's does."""
     if isinstance(network, QNetwork) and not network.is_plain:
         if not is_replaced(network, "forward"):
             return network.outputs(obs, noisy)
@@ -210,3 +276,28 @@ def q_outputs(network: Any, obs: PyTorchObs, noisy: bool = False) -> Tensor:
             return network.outputs(obs, noisy)
     values = network(obs)
     return values.view(len(values), 1, 1, -1, 1)
+
+
+def preprocess_for(extractor: nn.Module, observations: Any, space: Any, normalize_images: bool) -> Any:
+    """Preprocess as SB3 does, value for value, with images laid out as the Nature CNN takes them fastest on a CPU.
+
+    Any other extractor gets the usual layout, since it may take a `view`.
+    """
+    if type(extractor) is CombinedExtractor:
+        parts = extractor.extractors.items()
+        return {key: preprocess_for(part, observations[key], space[key], normalize_images) for key, part in parts}
+    if type(extractor) is NatureCNN and normalize_images and _is_bytes_on_cpu(observations) and is_image_space(space):
+        return _laid_out(observations).float().div_(255)
+    return preprocess_obs(observations, space, normalize_images)
+
+
+def _is_bytes_on_cpu(images: Tensor) -> bool:
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # a graph must suit every size of batch
+    return not is_traced and images.is_cpu and images.dtype is torch.uint8 and images.ndim == 4
+
+
+def _laid_out(images: Tensor) -> Tensor:
+    """Put channels last in memory, which halves the first convolution's backward pass. One image would be slower."""
+    if len(images) == 1:
+        return images.contiguous()
+    return torch.stack(images.unbind(1), dim=-1).permute(0, 3, 1, 2)  # twice as fast as `contiguous`

@@ -49,7 +49,7 @@ class SmallCNN(BaseFeaturesExtractor):
 
 
 def fitted_to_grid(policy_kwargs: Mapping[str, Any], space: spaces.Space) -> dict[str, Any]:
-    """A `CnnPolicy`'s arguments, with SmallCNN in the place of a Nature CNN that the observations are too small for."""
+    """Put SmallCNN into a `CnnPolicy`'s arguments where the observations are too small for the Nature CNN."""
     shape = space.shape or ()
     is_small = _is_grid(space) and min(shape[1:] if has_channels_first(shape) else shape[:2]) < SMALLEST_NATURE_SIDE
     if is_small and policy_kwargs.get("features_extractor_class", SmallCNN) is SmallCNN:
@@ -62,6 +62,6 @@ def _is_grid(space: spaces.Space) -> bool:
 
 
 def has_channels_first(shape: tuple[int, ...]) -> bool:
-    """A grid may have more channels than cells to a side, so two equal sides say more than the smallest axis does."""
+    """Guess where a grid's channels are. There may be many, so two equal sides say more than the smallest axis."""
     first, middle, last = shape
     return first != middle and (middle == last or first < last)

@@ -12,8 +12,7 @@ from stable_baselines3.dqn import policies as sb3
 from torch import Tensor
 
 from sb3_ext.errors import OptionError
-from sb3_ext.networks.multitask_q_network import MultiTaskQNetwork
-from sb3_ext.networks.q_network import Architecture, QNetwork, q_outputs
+from sb3_ext.networks.q_network import Architecture, MultiTaskQNetwork, QNetwork, q_outputs
 from sb3_ext.networks.small_cnn import fitted_to_grid
 from sb3_ext.rules.exploration import consensus
 from sb3_ext.rules.validation import Count, Positive, validated

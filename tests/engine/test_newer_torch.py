@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 from stable_baselines3.common.torch_layers import NatureCNN
 
 import sb3_ext
-from sb3_ext.engine.wide_layers import WideLayers
+from sb3_ext.engine.fast_torch import WideLayers
 from sb3_ext.errors import OptionError
 from sb3_ext.rules import foreach
 from tests.toys import SMALL, assert_same_weights, noise_env

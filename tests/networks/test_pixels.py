@@ -9,7 +9,7 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 
 import sb3_ext
-from sb3_ext.networks.pixels import preprocess_for
+from sb3_ext.networks.q_network import preprocess_for
 
 SCREENS = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 
