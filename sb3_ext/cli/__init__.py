@@ -1,19 +1,21 @@
 """The `sb3-ext` command.
 
-Each module here whose name has no leading underscore is one command. Its docstring is the help text, and it defines
-`add_arguments(parser)` and `run(args) -> int`. It imports torch and the like only inside `run`, to keep `--help` quick.
+A command is two functions: `add_NAME` declares its flags, and `_NAME` calls the library and prints. The docstring of
+the second is the command's help. Torch and the like are imported only inside functions, to keep `--help` quick.
 """
 
 import argparse
-import pkgutil
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
 from sb3_ext import __version__
-from sb3_ext.cli._reporting import exit_status
+from sb3_ext.cli.agents import add_enjoy, add_evaluate, add_export
+from sb3_ext.cli.flags import exit_status
+from sb3_ext.cli.language import add_language
+from sb3_ext.cli.reports import add_report
+from sb3_ext.cli.training import add_check, add_resume, add_train, add_tune
 from sb3_ext.errors import InputError, NonFiniteError, WorkerError, lack_of_space
 
 _DESCRIPTION = """Train, tune and evaluate Stable-Baselines3 agents.
@@ -23,36 +25,31 @@ examples:
   sb3-ext evaluate logs/dqn/CartPole-v1_1
   sb3-ext report logs
 """
+_COMMANDS = (add_check, add_enjoy, add_evaluate, add_export, add_language, add_report, add_resume, add_train, add_tune)
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a wrong command line in one line, as the commands report any other wrong input."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see '{self.prog} --help')\n")
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Build the parser of every command."""
     parser = _Parser(prog="sb3-ext", description=_DESCRIPTION, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in (module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")):
-        command = import_module(f"{__name__}.{name}")
-        description = command.__doc__ or ""
-        subparser = commands.add_parser(
-            name,
-            help=description.partition("\n")[0],
-            description=description,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
-        command.add_arguments(subparser)
-        subparser.set_defaults(_run=command.run)
+    for add in _COMMANDS:
+        add(commands)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 2 for wrong input, 1 for a failure, 128 + N for signal N."""
     args = build_parser().parse_args(argv)
-    run = vars(args).pop("_run")
     try:
-        return run(args)
+        return args.command(args) or 0
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -1,4 +1,20 @@
-"""Read an instruction as a plan, watch an agent follow it, or make a model that shapes rewards from a sentence.
+"""The `language` command, whose own commands read instructions and make models that shape rewards."""
+
+import argparse
+import json
+import sys
+import warnings
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+
+from sb3_ext.cli.agents import add_model_arguments, add_play_arguments, playback, video_rendering
+from sb3_ext.cli.flags import PAIRS, Commands, add_command, add_described, number
+from sb3_ext.errors import InputError
+from sb3_ext.tables import text_table
+
+_DESCRIPTION = """\
+Read an instruction as a plan, watch an agent follow it, or make a model that shapes rewards from a sentence.
 
 examples:
   sb3-ext language plan "get the key, then unlock the door" --events minigrid
@@ -7,84 +23,19 @@ examples:
   sb3-ext language train demos.jsonl --out models/goto
 """
 
-import argparse
-import json
-import sys
-import warnings
-from collections.abc import Callable, Iterable
-from contextlib import closing
-from pathlib import Path
-from typing import Any
 
-from sb3_ext.cli._agent_flags import add_model_arguments, add_play_arguments, playback, video_rendering
-from sb3_ext.cli._flag_kinds import PAIRS, number
-from sb3_ext.errors import InputError
-from sb3_ext.tables import text_table
+def add_language(commands: Commands) -> None:
+    own = add_described(commands, "language", _DESCRIPTION).add_subparsers(metavar="COMMAND", required=True)
+    for add in (_add_plan, _add_trace, _add_train, _add_probe, _add_import, _add_demos):
+        add(own)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-
-    def subcommand(name: str, function: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
-        text = (function.__doc__ or "").replace("\n    ", "\n")
-        subparser = commands.add_parser(
-            name, help=text.partition("\n")[0], description=text, formatter_class=argparse.RawDescriptionHelpFormatter
-        )
-        subparser.set_defaults(function=function)
-        return subparser
-
-    add = subcommand("plan", _plan).add_argument
+def _add_plan(commands: Commands) -> None:
+    add = add_command(commands, "plan", _plan).add_argument
     add("text", metavar="TEXT")
     add("--events", required=True, metavar="SET", help="minigrid, montezuma, or the import path of your own")
     add("--sentence-model", metavar="NAME", help="the sentence-transformers model for paraphrases")
     add("--json", action="store_true")
-
-    trace = subcommand("trace", _trace)
-    trace.add_argument("run", metavar="RUN", help="a run whose entry has `language` with `events`")
-    trace.add_argument("--video", type=Path, metavar="FILE", help="an .mp4 or a .gif, with the plan as a checklist")
-    trace.add_argument("--fps", type=number(float, 0.1), help="of the video (default: the env's)")
-    trace.add_argument("--json", action="store_true")
-    add_model_arguments(trace)
-    add_play_arguments(trace)
-
-    add = subcommand("train", _train).add_argument
-    add("data", nargs="+", metavar="DATA", help="JSON Lines or CSV with text and actions or observations")
-    add("--out", required=True, type=Path, metavar="MODEL", help="the folder to write")
-    add("--kind", choices=["actions", "observations"], help="default: observations, if the rows have them")
-    add(
-        "--recipe", choices=["swapped", "paper"], default="swapped", help="paper: random-vector negatives, no-ops count"
-    )
-    add("--word-vectors", metavar="FILE", help="fixed word vectors in GloVe's format, instead of learned ones")
-    add("--sentence-model", metavar="NAME", help="a sentence-transformers model, instead of a GRU")
-    add("--actions", metavar="NAMES", help="atari, a count, or names with commas; default: from the data")
-    add("--steps", type=number(int, 1), default=1200, help="gradient steps (default: %(default)s)")
-    add("--seed", type=number(int, 0), default=0)
-    add("--json", action="store_true", help="print the accuracies as JSON")
-
-    add = subcommand("probe", _probe).add_argument
-    add("model", metavar="MODEL")
-    add("--instruction", required=True, metavar="TEXT")
-    add("--json", action="store_true")
-
-    add = subcommand("import", _import).add_argument
-    add("folder", type=Path, metavar="FOLDER", help="holds annotations.txt, action_labels.txt and ckpt-*.npy")
-    add("--out", required=True, type=Path, metavar="DIR", help="receives clips.jsonl and tasks.jsonl")
-
-    add = subcommand("demos", _demos).add_argument
-    add("--env", help="with --agent, the default is the env that it was trained on")
-    add("--env-kwargs", default=[], **PAIRS)
-    add("--agent", metavar="RUN", help="a run folder or a .zip; default: the BabyAI bot")
-    add("--trust", action="store_true", help="let the agent's files name classes outside the known libraries")
-    add("--instruction", metavar="TEXT", help="default: the env's mission")
-    add("--episodes", type=number(int, 1), default=1000, help="how many to play (default: %(default)s)")
-    add("--min-return", type=float, default=-float("inf"), help="drop episodes below it, besides those that fail")
-    add("--seed", type=number(int, 0), default=0)
-    add("--out", required=True, type=Path, metavar="FILE")
-
-
-def run(args: argparse.Namespace) -> int:
-    args.function(args)
-    return 0
 
 
 def _plan(args: argparse.Namespace) -> None:
@@ -97,6 +48,16 @@ def _plan(args: argparse.Namespace) -> None:
 
     plan = read_instruction(args.text, args.events, sentence_model=args.sentence_model)
     print(json.dumps(plan.to_dict()) if args.json else plan)
+
+
+def _add_trace(commands: Commands) -> None:
+    trace = add_command(commands, "trace", _trace)
+    trace.add_argument("run", metavar="RUN", help="a run whose entry has `language` with `events`")
+    trace.add_argument("--video", type=Path, metavar="FILE", help="an .mp4 or a .gif, with the plan as a checklist")
+    trace.add_argument("--fps", type=number(float, 0.1), help="of the video (default: the env's)")
+    trace.add_argument("--json", action="store_true")
+    add_model_arguments(trace)
+    add_play_arguments(trace)
 
 
 def _trace(args: argparse.Namespace) -> None:
@@ -126,6 +87,22 @@ def _trace(args: argparse.Namespace) -> None:
     print(f"\nPassed {steps[-1].stages_passed} of {n_stages} stages. Paid {paid:+.3f}; true return {reward:.3f}.")
     if args.video:
         print(f"Wrote {args.video}")
+
+
+def _add_train(commands: Commands) -> None:
+    add = add_command(commands, "train", _train).add_argument
+    add("data", nargs="+", metavar="DATA", help="JSON Lines or CSV with text and actions or observations")
+    add("--out", required=True, type=Path, metavar="MODEL", help="the folder to write")
+    add("--kind", choices=["actions", "observations"], help="default: observations, if the rows have them")
+    add(
+        "--recipe", choices=["swapped", "paper"], default="swapped", help="paper: random-vector negatives, no-ops count"
+    )
+    add("--word-vectors", metavar="FILE", help="fixed word vectors in GloVe's format, instead of learned ones")
+    add("--sentence-model", metavar="NAME", help="a sentence-transformers model, instead of a GRU")
+    add("--actions", metavar="NAMES", help="atari, a count, or names with commas; default: from the data")
+    add("--steps", type=number(int, 1), default=1200, help="gradient steps (default: %(default)s)")
+    add("--seed", type=number(int, 0), default=0)
+    add("--json", action="store_true", help="print the accuracies as JSON")
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -158,6 +135,13 @@ def _train(args: argparse.Namespace) -> None:
     print(f"Saved to {args.out}")
 
 
+def _add_probe(commands: Commands) -> None:
+    add = add_command(commands, "probe", _probe).add_argument
+    add("model", metavar="MODEL")
+    add("--instruction", required=True, metavar="TEXT")
+    add("--json", action="store_true")
+
+
 def _probe(args: argparse.Namespace) -> None:
     """Show which actions a sentence rewards: the potential's rank correlation with each action's frequency.
 
@@ -180,6 +164,12 @@ def _probe(args: argparse.Namespace) -> None:
     print(text_table(["", ""], [(name, f"{correlation:+.2f}") for correlation, name in ranked]))
 
 
+def _add_import(commands: Commands) -> None:
+    add = add_command(commands, "import", _import).add_argument
+    add("folder", type=Path, metavar="FOLDER", help="holds annotations.txt, action_labels.txt and ckpt-*.npy")
+    add("--out", required=True, type=Path, metavar="DIR", help="receives clips.jsonl and tasks.jsonl")
+
+
 def _import(args: argparse.Namespace) -> None:
     """Convert the files of LEARN's authors (github.com/prasoongoyal/rl-learn) to a data file and a task file.
 
@@ -195,6 +185,19 @@ def _import(args: argparse.Namespace) -> None:
     if tasks:
         _write_rows(args.out / "tasks.jsonl", (task.model_dump() for task in tasks), "")
     print(f"{args.out / 'tasks.jsonl'}: {len(tasks)} tasks" if tasks else "No ckpt-*.npy files, so no task file")
+
+
+def _add_demos(commands: Commands) -> None:
+    add = add_command(commands, "demos", _demos).add_argument
+    add("--env", help="with --agent, the default is the env that it was trained on")
+    add("--env-kwargs", default=[], **PAIRS)
+    add("--agent", metavar="RUN", help="a run folder or a .zip; default: the BabyAI bot")
+    add("--trust", action="store_true", help="let the agent's files name classes outside the known libraries")
+    add("--instruction", metavar="TEXT", help="default: the env's mission")
+    add("--episodes", type=number(int, 1), default=1000, help="how many to play (default: %(default)s)")
+    add("--min-return", type=float, default=-float("inf"), help="drop episodes below it, besides those that fail")
+    add("--seed", type=number(int, 0), default=0)
+    add("--out", required=True, type=Path, metavar="FILE")
 
 
 def _demos(args: argparse.Namespace) -> None:
@@ -220,7 +223,8 @@ def _demos(args: argparse.Namespace) -> None:
     print(f"{args.out}: kept {written} of {args.episodes} episodes")
 
 
-def _write_rows(path: Path, rows: Iterable[dict[str, Any]], why_empty: str) -> int:
+def _write_rows(path: Path, rows: Iterable[object], why_empty: str) -> int:
+    """Write `rows` as JSON Lines and return their number. With none, write nothing and say `why_empty`."""
     from sb3_ext.storage.files import atomic_write
 
     count = 0
@@ -234,7 +238,7 @@ def _write_rows(path: Path, rows: Iterable[dict[str, Any]], why_empty: str) -> i
 
 
 def _check_output(path: Path, is_folder: bool) -> None:
-    """Before the work, not after it."""
+    """Refuse a path that cannot be written, before the work and not after it."""
     existing = next(place for place in [path, *path.absolute().parents] if place.exists())
     if existing.is_dir() != (is_folder or existing != path):
         raise InputError(f"cannot write {path}: {existing} is a {'folder' if existing.is_dir() else 'file'}")

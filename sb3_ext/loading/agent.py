@@ -18,10 +18,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_ext.config import EnvRecipe
 from sb3_ext.config.registry import LIBRARIES, algorithm_class, keyword_parameters
+from sb3_ext.envs.lean import LeanVecEnv
 from sb3_ext.errors import InputError, notice
 from sb3_ext.loading.environments import EnvPipeline, is_atari_screen, spaces_for
 from sb3_ext.loading.files import AgentFiles, Checkpoint, StoredRun, locate, read_run
@@ -215,7 +216,7 @@ class StoredAgent:
             env = self.pipeline.raw_env(recipe, n_envs=n_envs, seed=seed, training=True)
         elif isinstance(env, gymnasium.Env):
             monitored = env if is_wrapped(env, Monitor) else Monitor(env)
-            env = DummyVecEnv([lambda: monitored])
+            env = LeanVecEnv([lambda: monitored])
         elif self.pipeline.normalizer is not None and unwrap_vec_normalize(env) is not None:
             raise InputError("give the env without VecNormalize: the agent's own statistics are put around it")
         return self.pipeline.for_model(env, training=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,6 @@ from sb3_contrib import ARS
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext.callbacks.periodic import LightCallback
@@ -38,7 +38,7 @@ class CandidateWorkers(LightCallback):
     def _on_rollout_start(self) -> None:
         self.pool.seed(int(np.random.SeedSequence([self._seed, self.model._n_updates]).generate_state(1)[0]))
         if self.model.old_count and (normalizer := self.model.get_vec_normalize_env()):
-            self.pool.sync_obs_rms(normalizer.obs_rms.copy())  # type: ignore[arg-type]
+            self.pool.sync_obs_rms(normalizer.obs_rms.copy())
 
     def close(self) -> None:
         self.pool.close()
@@ -66,7 +66,7 @@ class _AsyncEval:
     def get_obs_rms(self) -> list[object]:
         return self.remotes.call_all(_Evaluator.statistics, [()] * len(self._indices))
 
-    def sync_obs_rms(self, statistics: RunningMeanStd) -> None:
+    def sync_obs_rms(self, statistics: object) -> None:
         self.remotes.call_all(_Evaluator.set_statistics, [(statistics,)] * len(self._indices))
 
     def close(self) -> None:
@@ -94,7 +94,7 @@ class _Evaluator:
     def statistics(self) -> object:
         return self._normalizer.obs_rms if self._normalizer else None
 
-    def set_statistics(self, statistics: RunningMeanStd) -> None:
+    def set_statistics(self, statistics: Any) -> None:
         assert self._normalizer is not None
         self._normalizer.obs_rms = statistics
 

@@ -7,12 +7,16 @@ import signal
 import socket
 import sys
 import time
+from contextlib import closing
 from functools import partial
 
+import numpy as np
 import pytest
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_ext.errors import WorkerError
-from sb3_ext.processes import process, workers
+from sb3_ext.processes import process, worker_env, workers
+from tests.toys import Noise
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="forks"),
@@ -136,3 +140,15 @@ def test_closing_ends_every_worker_where_a_lines_options_are_refused(start, monk
     pool.close()
     assert pool.is_closed
     assert not any(each.is_alive() for each in processes)
+
+
+def test_subprocess_envs_step_as_sb3s_do_and_a_dead_one_is_named(start):
+    histories = []
+    with closing(SubprocVecEnv([Noise] * 2)) as stock, closing(worker_env.SubprocessVecEnv([Noise] * 2)) as ours:
+        for venv in (stock, ours):
+            venv.seed(0)
+            histories.append([venv.reset(), *(venv.step(np.array([step % 3, 0])) for step in range(20))])
+        np.testing.assert_equal(*histories)
+        ours.workers._workers[1].process.kill()
+        with pytest.raises(WorkerError, match="env worker 1 was killed by signal 9"):
+            ours.step(np.array([0, 0]))
