@@ -229,8 +229,8 @@ def _check_options(algorithm: type[BaseAlgorithm], options: Mapping[str, object]
 def _usable_attributes(saved: SavedModel, algorithm: type[BaseAlgorithm], options: Collection[str]) -> dict[str, Any]:
     """Give the stored attributes that are safe to set.
 
-    One that could not be read is an error if it is an option, since it would change how the model trains. Any other
-    is something that a script left on the model.
+    One that could not be read is an error if it is an option, since it would change how the model trains. The rest
+    is what a script left on the model.
     """
     settings = keyword_parameters(algorithm)
     for name, error in saved.unread.items():

@@ -1,16 +1,16 @@
-"""One score from those of several seeds."""
+"""Makes one score from those of several seeds. Reports use it too, so it imports no torch."""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean, median
 
 
 def interquartile_cut(n_scores: int) -> int:
-    """How many scores the interquartile mean leaves out at each end."""
+    """Count the scores that the interquartile mean leaves out at each end."""
     return n_scores // 4
 
 
 def interquartile_mean(scores: Sequence[float]) -> float:
-    """The mean without the lowest and the highest quarter, each rounded down (Agarwal et al., 2021)."""
+    """Average all but the lowest and the highest quarter, each rounded down (Agarwal et al., 2021)."""
     from scipy.stats import trim_mean  # slow to import
 
     return float(trim_mean(scores, 0.25))

@@ -329,6 +329,7 @@ class _Fitting:
 
 
 def _normalization_overrides(wanted: Normalization, pinned: frozenset[str]) -> dict[str, Any]:
+    """Give the settings of `wanted` that overrides made."""
     return {
         name: getattr(wanted, name)
         for name in Normalization.model_fields

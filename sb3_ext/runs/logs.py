@@ -164,7 +164,7 @@ class ProgressBar(EverySteps, KVWriter):
 
     def __init__(self, name: str, total: int, stride: int) -> None:
         super().__init__(_STEPS_BETWEEN_BARS, stride, self._advance)
-        self._total, self._due = total, 0.0
+        self._name, self._total, self._due = name, total, 0.0
         self._labels: dict[str, str] = {}
         # `-P` asks for a bar even where standard error is no terminal.
         colors: Literal["auto"] | None = "auto" if sys.stderr.isatty() else None
@@ -180,7 +180,6 @@ class ProgressBar(EverySteps, KVWriter):
             redirect_stdout=sys.stdout.isatty() and sys.stderr.isatty(),  # so that what is printed goes above the bar
             redirect_stderr=False,
         )
-        self._name = name
 
     def write(self, key_values: Mapping[str, object], key_excluded: Excluded, step: int = 0) -> None:
         self._labels |= {label: f"{key_values[key]:.4g}" for key, label in _BAR_LABELS.items() if key in key_values}

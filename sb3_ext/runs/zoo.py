@@ -1,4 +1,4 @@
-"""Our algorithms inside the RL Zoo."""
+"""Makes our algorithms available inside the RL Zoo."""
 
 from sb3_ext.config.registry import ALGORITHMS, algorithm_class
 from sb3_ext.errors import InputError

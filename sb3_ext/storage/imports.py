@@ -12,6 +12,9 @@ from typing import Any
 
 from sb3_ext.errors import InputError
 
+# Paths that a released version wrote into a run's config.yml, and where their classes are now.
+_MOVED = {"sb3_ext.experiment.loading.successors.WithoutContactForces": "sb3_ext.loading.upgrades.WithoutContactForces"}
+
 
 def _resolve_trusted(path: str) -> Any:
     """Import a path. The working folder may be a stranger's, so it joins `sys.path` only when a module is in it."""
@@ -39,7 +42,7 @@ def is_import_path(name: str) -> bool:
 def import_object(path: str) -> Any:
     """Import the object at `package.module.Name` or `package.module:Name`."""
     try:
-        return _resolver.get()(path)
+        return _resolver.get()(_MOVED.get(path, path))
     except InputError:
         raise
     except (ImportError, AttributeError, ValueError) as error:

@@ -14,6 +14,10 @@ from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 import sb3_ext
 from sb3_ext.cli import main
 from sb3_ext.errors import InputError
+from sb3_ext.loading.trust import restricted_imports
+from sb3_ext.loading.upgrades import WithoutContactForces
+from sb3_ext.storage.imports import import_object
+from sb3_ext.storage.known import UntrustedError
 
 OLD = Path(__file__).parent / "old_models"
 OLD_HER = OLD / "tqc-her-1.0"
@@ -71,3 +75,10 @@ def test_training_by_episodes_is_kept():
 
 def test_old_action_noise_still_draws(zoo):
     assert sb3_ext.load(zoo / "ddpg/Pendulum-v1_1").model.action_noise().shape == (1,)
+
+
+def test_the_wrapper_that_a_released_run_names_is_still_found_and_still_needs_trust():
+    path = "sb3_ext.experiment.loading.successors.WithoutContactForces"
+    assert import_object(path) is WithoutContactForces
+    with pytest.raises(UntrustedError), restricted_imports(trust=False):
+        import_object(path)

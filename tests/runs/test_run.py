@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter
 from stable_baselines3.common.save_util import load_from_zip_file
@@ -130,11 +131,33 @@ def test_extra_callbacks_and_writers_and_stopping_at_an_evaluation(tmp_path):
     assert rows[:2] == [(20, 5), (40, 5)] and rows[-1] == "closed"
 
 
+@pytest.mark.parametrize("algo", ["a2c", "dqn", "ppo", "qrdqn"])
+def test_a_run_constructs_its_model_once(tmp_path, monkeypatch, algo):
+    constructed, construct = [], BaseAlgorithm.__init__
+
+    def counted(self, *args, **kwargs):
+        constructed.append(self)
+        construct(self, *args, **kwargs)
+
+    monkeypatch.setattr(BaseAlgorithm, "__init__", counted)
+    options = {"dqn": {"engine": "torch"}, "ppo": {"engine": "torch", "n_steps": 8, "batch_size": 8}}.get(algo, {})
+    run = Run(walk(tmp_path, algo, options | {"n_timesteps": 8}))
+    run.train()
+    assert constructed == [run.model]
+
+
 def test_tensorboard_and_the_progress_bar(tmp_path, capsys):
     Run(walk(tmp_path, eval_freq=20, tensorboard_log=tmp_path / "tb", progress=True)).train()
     events = EventAccumulator(str(tmp_path / "tb" / "toy-Walk-v0" / "A2C_1")).Reload()
     assert [(event.step, event.value) for event in events.Scalars("eval/mean_reward")] == [(20, 5), (40, 5), (60, 5)]
     assert "60/60" in capsys.readouterr().err
+
+
+def test_the_progress_bar_shows_returns_and_leaves_standard_output_alone(tmp_path, capsys):
+    Run(walk(tmp_path, overrides={"n_steps": 5}, eval_freq=20, progress=True, verbose=1)).train()
+    printed = capsys.readouterr()
+    assert "evaluation=5" in printed.err and "Evaluation at" not in printed.err
+    assert printed.out.count("Evaluation at") == 3
 
 
 @pytest.mark.filterwarnings("error:Tried to write empty")
