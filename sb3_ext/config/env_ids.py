@@ -10,7 +10,6 @@ from importlib import import_module
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from sb3_ext.envs.diagnostic import register_velocity_masked_envs
 from sb3_ext.errors import InputError, did_you_mean
 from sb3_ext.storage.imports import import_object
 
@@ -43,6 +42,8 @@ def find_env(env_id: str) -> EnvSpec:
     if module:
         import_object(module)
     if name not in gymnasium.registry:
+        from sb3_ext.envs.diagnostic import register_velocity_masked_envs  # a report does without its imports
+
         register_velocity_masked_envs()
     for package in _ENV_PACKAGES:
         if name not in gymnasium.registry:

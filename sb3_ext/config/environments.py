@@ -236,7 +236,7 @@ def _make_resumable(make: EnvFactory) -> gymnasium.Env:
 # Atari games
 
 
-def frame_skip_fix(recipe: EnvRecipe) -> dict[str, Any]:
+def frame_skip_fix(recipe: EnvRecipe) -> dict[str, object]:
     """What to add to the entry so that only its wrapper skips. It is saved with the run, for any tool to rebuild.
 
     `ALE/*-v5` games skip 4 frames themselves. Under a wrapper that skips 4 more, a step would be 16.

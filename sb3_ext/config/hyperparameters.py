@@ -182,7 +182,7 @@ def _validated_arguments(
     parameters: Mapping[str, inspect.Parameter],
     prefix: str = "",
     schema: "type[Options] | None" = None,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """`arguments` checked against a constructor's `parameters`, with `5e4` and the like made exact."""
     for name in arguments:
         if name not in parameters:
@@ -233,7 +233,7 @@ def constructor_arguments(config: "RunConfig", env: VecEnv | None) -> dict[str, 
     return arguments | {"policy": policy}
 
 
-def checked_arguments(config: "RunConfig") -> dict[str, Any]:
+def checked_arguments(config: "RunConfig") -> dict[str, object]:
     """Every argument that the model would have, defaults and presets included, checked with no model or env."""
     algorithm, given = config.algorithm, constructor_arguments(config, None)
     defaults = {name: p.default for name, p in keyword_parameters(algorithm).items() if p.default is not p.empty}
@@ -283,7 +283,7 @@ def _alias(name: str, aliases: dict[str, type[BasePolicy]]) -> str:
     raise OptionError("policy", f"unknown policy {name!r}.{hint}")
 
 
-def _policy_kwargs(config: "RunConfig", policy: str | type[BasePolicy]) -> dict[str, Any]:
+def _policy_kwargs(config: "RunConfig", policy: str | type[BasePolicy]) -> dict[str, object]:
     given = config.options["policy_kwargs"]
     parameters = keyword_parameters(config.algorithm.policy_aliases[policy] if isinstance(policy, str) else policy)
     settable = {name: parameter for name, parameter in parameters.items() if name not in _GIVEN_TO_POLICIES}

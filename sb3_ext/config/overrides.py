@@ -134,7 +134,7 @@ def _mapping(keys: list[object], values: list[ast.expr], depth: int) -> dict[obj
 
 def apply_overrides(
     entry: Mapping[str, object], overrides: Mapping[str, object], pinned: Collection[str]
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """A changed copy of `entry`. What earlier overrides `pinned` is never dropped as inherited."""
     changed = dict(entry)
     overrides = parse_expression_keys(overrides)
@@ -143,7 +143,9 @@ def apply_overrides(
     return without_rivals(changed, _top_level(overrides), kept=_top_level(pinned))
 
 
-def without_rivals(entry: Mapping[str, object], chosen: Collection[str], kept: Collection[str] = ()) -> dict[str, Any]:
+def without_rivals(
+    entry: Mapping[str, object], chosen: Collection[str], kept: Collection[str] = ()
+) -> dict[str, object]:
     """`entry` without the inherited keys that the `chosen` ones replace."""
     replaced: set[str] = set()
     for ours, theirs in _SB3_EQUIVALENTS.items():

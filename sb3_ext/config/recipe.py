@@ -127,7 +127,7 @@ class InstructionConfig(_Language):
         if (self.instruction is None) == (not self.instruction_from):
             raise OptionError("instruction", "give either instruction or instruction_from (an env attribute)")
 
-    def with_plan(self) -> dict[str, Any]:
+    def with_plan(self) -> dict[str, object]:
         """The settings with a sentence replaced by its plan, which a run stores so that it is read only once."""
         from sb3_ext.language.instruction_reward import as_plan
 

@@ -48,7 +48,7 @@ class RunConfig:
     env: str
     hyperparams: dict[str, Any]  # plain data, as the run's config.yml holds it
     settings: RunSettings
-    search: Any = None
+    search: object = None  # the `search` block, which only tuning reads
     conf_file: str | None = None
     pinned: frozenset[str] = frozenset()  # the dotted keys that overrides set
     origins: dict[str, str] = field(default_factory=dict, compare=False)  # dotted key -> "file:line: entry"

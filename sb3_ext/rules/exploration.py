@@ -35,7 +35,10 @@ class Exploration:
 
 @dataclass
 class EpsilonGreedy(Exploration):
-    """Without `epsilon`, SB3's `exploration_*` arguments apply; `decay_steps` replaces their fraction."""
+    """A random legal action with probability `epsilon`, and otherwise the best.
+
+    Without `epsilon`, SB3's `exploration_*` arguments apply; `decay_steps` replaces their fraction.
+    """
 
     epsilon: Any = None
     decay_steps: Count | None = None
@@ -47,6 +50,8 @@ class EpsilonGreedy(Exploration):
 
 @dataclass
 class Boltzmann(Exploration):
+    """A softmax of the Q-values at `temperature`."""
+
     temperature: Any = 1.0
 
 
@@ -91,6 +96,8 @@ EPSILON, TEMPERATURE = range(2)  # the rows of `levels`
 
 
 class Choosing(NamedTuple):
+    """The settings that `draw_actions` reads, and the arrays that it writes."""
+
     combination: tuple[bool, float]
     levels: np.ndarray  # [2, envs]
     # These are outputs.
@@ -101,6 +108,7 @@ class Choosing(NamedTuple):
 
 @kernel()
 def combine_heads(q_values: np.ndarray, episode_heads: np.ndarray, follows_one: bool, deviations: float) -> np.ndarray:
+    """Each env's own head if `follows_one`, or else the heads' mean, plus `deviations` standard deviations."""
     n_envs, n_heads, n_branches, n_actions = q_values.shape
     scores = np.empty((n_envs, n_branches, n_actions), np.float32)
     for env in range(n_envs):
@@ -116,7 +124,7 @@ def combine_heads(q_values: np.ndarray, episode_heads: np.ndarray, follows_one: 
 def draw_actions(
     generator: Generator, q_values: np.ndarray, legal: np.ndarray, episode_heads: np.ndarray, choosing: Choosing
 ) -> np.ndarray:
-    """Each env and branch tosses its own coin."""
+    """Draw an action for each env and branch, each with its own coin. -> [envs, branches]"""
     combination, levels, probabilities, tally, action_counts = choosing
     n_envs, n_branches, n_actions = legal.shape
     if len(q_values) != n_envs or len(episode_heads) != n_envs or q_values.shape[2:] != legal.shape[1:]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def _foreach(method: str) -> Callable[..., Any]:
-    def one_by_one(tensors: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
+    def one_by_one(tensors: Sequence[Tensor], *arguments: object) -> list[Tensor]:
         columns = [argument if isinstance(argument, Sequence) else repeat(argument) for argument in arguments]
         return [getattr(tensor, method)(*row) for tensor, *row in zip(tensors, *columns, strict=False)]
 

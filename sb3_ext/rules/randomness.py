@@ -4,6 +4,8 @@ It is the one that SB3 seeds and that a checkpoint saves. A call to it from Pyth
 """
 
 import ctypes
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any
 
@@ -17,13 +19,13 @@ from sb3_ext.storage.compiled import kernel
 Generator = tuple[int, int, int]  # the addresses of the state, and of next_uint32 and next_double
 
 
-def global_generator() -> tuple[Generator, Any]:
+def global_generator() -> tuple[Generator, AbstractContextManager[object]]:
     """The generator, and the lock to hold while a kernel draws from it."""
     return _addresses(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
 
 @lru_cache(1)
-def _addresses(bits: np.random.BitGenerator) -> tuple[Generator, Any]:
+def _addresses(bits: np.random.BitGenerator) -> tuple[Generator, AbstractContextManager[object]]:
     functions = (
         ctypes.cast(function, ctypes.c_void_p) for function in (bits.ctypes.next_uint32, bits.ctypes.next_double)
     )
@@ -32,7 +34,7 @@ def _addresses(bits: np.random.BitGenerator) -> tuple[Generator, Any]:
 
 
 def _caller(result: types.Type) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+    def emit(context: Any, builder: ir.IRBuilder, signature: object, arguments: Sequence[ir.Value]) -> ir.Value:
         state = ir.IntType(8).as_pointer()
         function = builder.inttoptr(arguments[0], ir.FunctionType(context.get_value_type(result), [state]).as_pointer())
         return builder.call(function, [builder.inttoptr(arguments[1], state)])

@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ext.errors import OptionError
-from sb3_ext.rules.validation import Finite, NonNegative, Positive, Share, build_choice, validated
+from sb3_ext.rules.validation import Choice, Finite, NonNegative, Positive, Share, build_choice, validated
 
-ScheduleSpec = float | str | Mapping[str, Any] | Callable[[float], float]
+ScheduleSpec = float | Choice | Callable[[float], float]
 
 
 class Clocks(NamedTuple):
@@ -177,7 +177,7 @@ SCHEDULES: dict[str, type[Schedule]] = {
 }
 
 
-def parse_schedule(key: str, spec: ScheduleSpec, within: Any = NonNegative) -> Schedule:
+def parse_schedule(key: str, spec: ScheduleSpec, within: object = NonNegative) -> Schedule:
     """A number, the zoo's `lin_<x>`, a mapping with `type`, or an SB3 schedule. `within` bounds its values."""
     if isinstance(spec, Schedule):
         return spec
@@ -209,19 +209,19 @@ class ProgressSchedule:
         progress = 1 - progress_remaining
         return self._schedule(Clocks(env_steps=round(progress * self.total_steps), progress=min(progress, 1.0)))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if line := as_sb3_line(self._schedule):  # which then loads without this package
             return LinearSchedule, (line.start, line.end, line.end_fraction)
         return ProgressSchedule, (self.key, self.spec, self.total_steps)
 
 
-class SavedSchedule(Mapping[str, Any]):
+class SavedSchedule(Mapping[str, object]):
     """A schedule in a saved model: to our algorithms the mapping that describes it, and to SB3's a callable.
 
     SB3 tells it only the progress remaining, so there its other clocks stay as they were at the save.
     """
 
-    def __init__(self, spec: Mapping[str, Any], total_steps: int, gradient_steps: int, episodes: int) -> None:
+    def __init__(self, spec: Mapping[str, object], total_steps: int, gradient_steps: int, episodes: int) -> None:
         self._spec, self._total_steps, self._counts = dict(spec), total_steps, (gradient_steps, episodes)
         self._schedule = parse_schedule("schedule", self._spec)
 
@@ -229,7 +229,7 @@ class SavedSchedule(Mapping[str, Any]):
         progress = min(1 - progress_remaining, 1.0)
         return self._schedule(Clocks(round(progress * self._total_steps), *self._counts, progress))
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         return self._spec[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -238,7 +238,7 @@ class SavedSchedule(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._spec)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return SavedSchedule, (self._spec, self._total_steps, *self._counts)
 
 
@@ -250,9 +250,7 @@ def as_sb3_line(schedule: Schedule) -> LinearSchedule | None:
     return None
 
 
-def callable_for_sb3(
-    key: str, spec: str | Mapping[str, Any], total_steps: int, clocks: Clocks
-) -> float | Callable[[float], float]:
+def callable_for_sb3(key: str, spec: Choice, total_steps: int, clocks: Clocks) -> float | Callable[[float], float]:
     """What to save in the place of `spec`, so that SB3's `load` takes it as well as ours."""
     schedule = parse_schedule(key, spec)
     if line := as_sb3_line(schedule):

@@ -68,7 +68,7 @@ def described(expected: str) -> WrapValidator:
 _adapter = cache(TypeAdapter)
 
 
-def validated(key: str, kind: Any, value: object) -> Any:
+def validated(key: str, kind: object, value: object) -> Any:
     """A Python argument as the annotation `kind` describes it, or an error that names `key`."""
     try:
         result = _adapter(kind).validate_python(value)
@@ -81,7 +81,7 @@ def validated(key: str, kind: Any, value: object) -> Any:
     return result
 
 
-def validated_setting(key: str, kind: Any, value: object) -> Any:
+def validated_setting(key: str, kind: object, value: object) -> Any:
     """As `validated`, for a value of a config: the error is in YAML's words, and names the nested key at fault."""
     try:
         return _adapter(kind).validate_python(value)
