@@ -227,7 +227,7 @@ def _tune(args: argparse.Namespace) -> int:
     """
     from sb3_ext.processes.ranks import refuse_ranks
     from sb3_ext.tuning import StudyError, tune
-    from sb3_ext.tuning.best import train_command
+    from sb3_ext.tuning.reproduction import train_command
     from sb3_ext.tuning.settings import StudySettings
 
     refuse_ranks("a study")

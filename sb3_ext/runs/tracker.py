@@ -21,8 +21,7 @@ from sb3_ext.runs.playback import recorded
 from sb3_ext.runs.run import Run
 from sb3_ext.storage.run_folder import RunFolder, env_folder_name
 from sb3_ext.storage.state import separate_randomness
-from sb3_ext.tracking.session import Session
-from sb3_ext.tracking.settings import LONGEST_JOB_TYPE, Tracking, as_group
+from sb3_ext.tracking.session import LONGEST_JOB_TYPE, Session, Tracking, as_group
 from sb3_ext.tracking.writer import WandbWriter, weights_of
 
 

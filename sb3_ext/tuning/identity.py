@@ -1,27 +1,77 @@
-"""What makes a study the same study. Trials under another identity could not be compared with its own."""
+"""What makes a study the same study. Trials under another identity could not be compared with its own.
 
+Release 0.1.0 did not fit the entry to the agent of `-i`, so for its studies the same command describes another entry
+and a wider space. Such a study is migrated, and continues where that made no difference to a score.
+"""
+
+import logging
 import uuid
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Final, NotRequired, TypedDict
 
 import optuna
 from optuna.trial import TrialState
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from sb3_ext.config import RunConfig
 from sb3_ext.config.documents import plain
 from sb3_ext.errors import InputError
+from sb3_ext.loading.models import PLAIN_NETWORK
+from sb3_ext.runs.fine_tuning import epsilon_starts_at_one
 from sb3_ext.tuning.settings import StudySettings
 from sb3_ext.tuning.space import Space
 
+logger = logging.getLogger("sb3_ext")
+
 FORMAT = 1
 ATTRIBUTE = "sb3_ext"
-FITTED = "fitted_to_agent"  # in a study with -i, unless release 0.1.0 began it
+FITTED: Final = "fitted_to_agent"
 _MOST_SHOWN = 4
-_ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "not set"})()
+# A trial with a score had the agent's value of these: another was either ignored, or did not fit the weights.
+_ALWAYS_THE_AGENTS = {"policy", "policy_kwargs", *PLAIN_NETWORK} - {"distribution", "prior_scale"}
 
 
-def describe_study(space: Space, settings: StudySettings) -> dict[str, Any]:
+class Identity(TypedDict):
+    """What a study was begun with, as its user attribute `ATTRIBUTE` and its `study.json` store it."""
+
+    format: int
+    id: str
+    seed: int
+    algo: str
+    env: str
+    search: dict[str, object]
+    entry: dict[str, object]
+    fitted_to_agent: NotRequired[bool]  # in a study with -i, unless release 0.1.0 began it
+    flags: dict[str, object]  # those that decide a score
+
+
+def stored_identity(study: optuna.Study) -> Identity:
+    """Read a study's identity, or refuse a study that is not ours or is of a newer format."""
+    if not isinstance(study.user_attrs.get(ATTRIBUTE), dict):
+        raise InputError(f"the study {study.study_name!r} was not made by sb3-ext, so its trials cannot be read")
+    stored: Identity = study.user_attrs[ATTRIBUTE]
+    if stored["format"] > FORMAT:
+        newer = f"the study {study.study_name!r} has format {stored['format']}"
+        raise InputError(f"{newer}; this sb3-ext reads up to {FORMAT}. Upgrade sb3-ext.")
+    return stored
+
+
+def join_study(study: optuna.Study, space: Space, settings: StudySettings, given: RunConfig | None) -> Space:
+    """Give a new study its identity, or refuse an old one that has another. Returns the space in which it goes on.
+
+    `given` is the config of `space` before it was fitted to the agent of `-i`.
+    """
+    stored = stored_identity(study) if ATTRIBUTE in study.user_attrs else None
+    if given and stored and stored["flags"]["trained-agent"] and not stored.get(FITTED):
+        return _migrate(study, stored, space, settings, given)
+    _adopt(study, _describe(space, settings), stored)
+    return space
+
+
+def _describe(space: Space, settings: StudySettings) -> Identity:
     config = space.config
-    scoring: dict[str, Any] = {
+    scoring: dict[str, object] = {
         "objective": settings.objective,
         "seeds-per-trial": settings.seeds_per_trial,
         "aggregate": settings.aggregate,
@@ -32,7 +82,7 @@ def describe_study(space: Space, settings: StudySettings) -> dict[str, Any]:
         scoring[name.replace("_", "-")] = getattr(config.settings, name)
     if config.settings.preload_replay:
         scoring["preload-replay"] = config.settings.preload_replay
-    identity: dict[str, Any] = {"algo": config.algo, "env": config.env}
+    identity: dict[str, object] = {"algo": config.algo, "env": config.env}
     identity |= {"search": space.describe(), "entry": config.hyperparams}
     identity |= {FITTED: True} if config.settings.trained_agent else {}
     return plain(
@@ -40,38 +90,25 @@ def describe_study(space: Space, settings: StudySettings) -> dict[str, Any]:
     )
 
 
-def stored_identity(study: optuna.Study) -> dict[str, Any]:
-    stored = study.user_attrs.get(ATTRIBUTE)
-    if not isinstance(stored, dict):
-        raise InputError(f"the study {study.study_name!r} was not made by sb3-ext, so its trials cannot be read")
-    if stored["format"] > FORMAT:
-        newer = f"the study {study.study_name!r} has format {stored['format']}"
-        raise InputError(f"{newer}; this sb3-ext reads up to {FORMAT}. Upgrade sb3-ext.")
-    return stored
+def _has_scores(study: optuna.Study) -> bool:
+    return any(trial.state != TrialState.FAIL for trial in study.get_trials(deepcopy=False))
 
 
-def adopt(study: optuna.Study, identity: dict[str, Any], migrated: dict[str, Any] | None = None) -> int:
-    """Give a new study its identity, or refuse an old one that has another. Returns the study's seed.
-
-    `migrated` is compared in place of the stored identity.
-    """
-    trials = study.get_trials(deepcopy=False)
-    if ATTRIBUTE in study.user_attrs or any(trial.state != TrialState.WAITING for trial in trials):
-        stored = migrated or stored_identity(study)
-        has_scores = any(trial.state != TrialState.FAIL for trial in trials)
-        parts = ["algo", "env", "search", *(["entry", "flags"] if has_scores else [])]
-        _refuse_differences(study, {part: stored[part] for part in parts}, {part: identity[part] for part in parts})
-        identity = identity | {"id": stored["id"], "seed": stored["seed"]}
+def _adopt(study: optuna.Study, identity: Identity, stored: Identity | None) -> None:
+    """Store `identity`. A study that has begun keeps its id and seed. Its entry may change until it has a score."""
+    if stored or any(trial.state != TrialState.WAITING for trial in study.get_trials(deepcopy=False)):
+        stored = stored or stored_identity(study)
+        _refuse_differences(study, stored, identity)
+        identity["id"], identity["seed"] = stored["id"], stored["seed"]
     elif study.directions != [optuna.study.StudyDirection.MAXIMIZE]:
         raise InputError(f"the study {study.study_name!r} does not maximise. Give another --study-name.")
     study.set_user_attr(ATTRIBUTE, identity)
-    return identity["seed"]
 
 
-def _refuse_differences(study: optuna.Study, stored: dict[str, Any], given: dict[str, Any]) -> None:
-    causes = [part for part in ("algo", "env") if stored[part] != given[part]] or list(stored)
-    differences = [each for part in causes for each in _differences(part, stored[part], given[part])]
-    if differences:
+def _refuse_differences(study: optuna.Study, stored: Mapping[str, object], given: Mapping[str, object]) -> None:
+    parts = [part for part in ("algo", "env") if stored[part] != given[part]]  # which explain all the others
+    parts = parts or (["search", "entry", "flags"] if _has_scores(study) else ["search"])
+    if differences := [each for part in parts for each in _differences(part, stored[part], given[part])]:
         more = f", and {len(differences) - _MOST_SHOWN} more" if len(differences) > _MOST_SHOWN else ""
         raise InputError(
             f"the study {study.study_name!r} differs from this command: {'; '.join(differences[:_MOST_SHOWN])}{more}. "
@@ -79,9 +116,54 @@ def _refuse_differences(study: optuna.Study, stored: dict[str, Any], given: dict
         )
 
 
-def _differences(key: str, stored: Any, given: Any) -> Iterator[str]:
+def _differences(key: str, stored: object, given: object) -> Iterator[str]:
+    """Word each difference between two nested values, in which `...` stands for a key that is absent."""
     if isinstance(stored, dict) and isinstance(given, dict):
         for name in stored | given:
-            yield from _differences(f"{key}.{name}", stored.get(name, _ABSENT), given.get(name, _ABSENT))
+            yield from _differences(f"{key}.{name}", stored.get(name, ...), given.get(name, ...))
     elif stored != given:
-        yield f"{key.removeprefix('entry.').replace('flags.', '--', 1)} was {stored!r} and is now {given!r}"
+        old, new = ("not set" if value is ... else repr(value) for value in (stored, given))
+        yield f"{key.removeprefix('entry.').replace('flags.', '--', 1)} was {old} and is now {new}"
+
+
+def _migrate(study: optuna.Study, stored: Identity, space: Space, settings: StudySettings, given: RunConfig) -> Space:
+    """Join a study that release 0.1.0 began with `-i`, comparing it as if its entry and space had been fitted."""
+    has_scores = _has_scores(study)
+    if has_scores and epsilon_starts_at_one(given.algorithm, given.hyperparams):  # as it did in the scored trials
+        space = replace(space, config=space.config.with_overrides({"exploration_initial_eps": 1.0}))
+    identity = _describe(space, settings)
+    identity[FITTED] = not has_scores
+    if has_scores and any(stored.get(part) != identity.get(part) for part in ("algo", "env", "flags")):
+        _refuse_differences(study, stored, identity)
+
+    old, typed, fitted = stored["entry"], plain(given.hyperparams), identity["entry"]
+    changed = [key for key in typed | fitted if old.get(key) == typed.get(key) != fitted.get(key)]
+    left_out = [key for key in stored["search"] if key not in identity["search"] and _is_the_agents(key, space, given)]
+    causes = [key for key in changed if not _was_in_effect(key, old, fitted)] if has_scores else []
+    if causes := causes + [key for key in left_out if key.partition(".")[0] not in _ALWAYS_THE_AGENTS]:
+        raise InputError(
+            f"the study {study.study_name!r} was begun by an sb3-ext whose -i did not take {', '.join(causes)} from "
+            "the agent, so new scores could not be compared with its own. Give another --study-name to start a new "
+            "one. `report` and `train --trial-id` still read this one."
+        )
+    search = {key: each for key, each in stored["search"].items() if key not in left_out}
+    entry = {key: value for key, value in old.items() if key not in changed}
+    entry |= {key: fitted[key] for key in changed if key in fitted}
+    _adopt(study, identity, {**stored, "search": search, "entry": entry})
+    if has_scores and issubclass(given.algorithm, OffPolicyAlgorithm):
+        logger.warning("This study's first trials warmed up at random. New ones warm up with the agent's policy.")
+    return space
+
+
+def _is_the_agents(key: str, space: Space, given: RunConfig) -> bool:
+    """Say whether the fitting has pinned `key`, as opposed to the user."""
+    pins = space.config.pinned - given.pinned
+    return any(f"{key}.".startswith(f"{pin}.") or pin.startswith(f"{key}.") for pin in pins)
+
+
+def _was_in_effect(key: str, old: dict[str, object], fitted: dict[str, object]) -> bool:
+    """Say whether the trials ran with the fitted value of `key`, though their entry does not say so."""
+    if key == "normalize":  # an agent's own normaliser was used, whatever the entry said
+        return key in fitted or not old[key]
+    was_inherited = key in PLAIN_NETWORK and key not in old
+    return was_inherited or key in _ALWAYS_THE_AGENTS or key == "exploration_initial_eps"

@@ -3,11 +3,11 @@
 import math
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import optuna
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -17,16 +17,16 @@ from optuna.trial import FrozenTrial
 
 from sb3_ext.runs.plot_style import BLUE, ORANGE, RED, drawing
 from sb3_ext.storage.files import atomic_write
-from sb3_ext.tuning.finalists import Finalist
-from sb3_ext.tuning.ledger import counts, outcome_of
-from sb3_ext.tuning.space import Space
+from sb3_ext.tuning.space import Dimension, Space
+from sb3_ext.tuning.study import counts, outcome_of
+from sb3_ext.tuning.trials import Finalist
 
-_PRUNED: Any = {"facecolors": "none", "edgecolors": "0.6", "s": 22, "label": "pruned, at its last score"}
 _COLUMNS = 4
 _LEAST_FOR_IMPORTANCES = 4
 
 
 def write_plots(trials: Sequence[FrozenTrial], space: Space, finalists: Sequence[Finalist], folder: Path) -> list[Path]:
+    """Draw `history.png`, `importances.png` and `slices.png` in `folder`, and give their paths."""
     trials, paths = list(filter(counts, trials)), []
     with drawing({"figure.constrained_layout.use": True}), warnings.catch_warnings(action="ignore"):  # tied scores
         figures = {
@@ -41,8 +41,18 @@ def write_plots(trials: Sequence[FrozenTrial], space: Space, finalists: Sequence
     return paths
 
 
-def _ended(trials: Sequence[FrozenTrial], *outcomes: str) -> list[Any]:
+def _ended(trials: Sequence[FrozenTrial], *outcomes: str) -> list[FrozenTrial]:
     return [trial for trial in trials if outcome_of(trial) in outcomes]
+
+
+def _scatter_scores(axes: Axes, trials: Sequence[FrozenTrial], place: Callable[[FrozenTrial], float]) -> None:
+    for outcome, label, face, edge in (
+        ("complete", "complete", BLUE, BLUE),
+        ("pruned", "pruned, at its last score", "none", "0.6"),
+    ):
+        if shown := _ended(trials, outcome):
+            scores = np.array([trial.value for trial in shown], float)
+            axes.scatter(list(map(place, shown)), scores, 24, facecolors=face, edgecolors=edge, label=label, zorder=3)
 
 
 def _history(trials: Sequence[FrozenTrial], finalists: Sequence[Finalist]) -> Figure:
@@ -51,14 +61,12 @@ def _history(trials: Sequence[FrozenTrial], finalists: Sequence[Finalist]) -> Fi
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(axis="y")
     complete = _ended(trials, "complete")
-    numbers, values = [trial.number for trial in complete], [trial.value for trial in complete]
-    axes.scatter(numbers, values, color=BLUE, s=26, label="complete", zorder=3)
+    numbers, values = [trial.number for trial in complete], [trial.values[0] for trial in complete]
+    _scatter_scores(axes, trials, lambda trial: trial.number)
     best = list(accumulate(values, max))
     axes.step([*numbers, trials[-1].number], [*best, best[-1]], where="post", color=BLUE, lw=1, label="best so far")
     for entry in (trial for trial in complete if trial.user_attrs.get("is_entry")):
-        axes.axhline(entry.value, color="0.4", ls=":", lw=1, label="the entry's own values")
-    if pruned := _ended(trials, "pruned"):
-        axes.scatter([trial.number for trial in pruned], [trial.value for trial in pruned], **_PRUNED)
+        axes.axhline(entry.values[0], color="0.4", ls=":", lw=1, label="the entry's own values")
     if lost := [trial.number for trial in _ended(trials, "diverged", "failed", "killed")]:
         bottom = axes.get_xaxis_transform()
         axes.plot(lost, [0.015] * len(lost), "x", color=RED, transform=bottom, label="diverged or failed")
@@ -94,29 +102,30 @@ def _slices(trials: Sequence[FrozenTrial], space: Space) -> Figure:
     figure = Figure(figsize=(max(3 * n_columns, 5), 0.5 + 2.4 * n_rows))
     grid = list(figure.subplots(n_rows, n_columns, sharey=True, squeeze=False).flat)
     for axes, (key, dimension) in zip(grid, space.dimensions.items(), strict=False):
-        _slice(axes, key, dimension.distribution, [trial for trial in trials if key in trial.params])
+        _slice(axes, dimension, [trial for trial in trials if key in trial.params])
     for axes in grid[len(space.dimensions) :]:
         axes.set_axis_off()
     figure.supylabel("score", size="medium")
-    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    marks = {mark.get_label(): mark for axes in grid for mark in axes.collections}
+    figure.legend(handles=list(marks.values()), loc="outside upper center", ncols=2, frameon=False)
     return figure
 
 
-def _slice(axes: Axes, key: str, bounds: Any, trials: Sequence[FrozenTrial]) -> None:
+def _slice(axes: Axes, dimension: Dimension, trials: Sequence[FrozenTrial]) -> None:
+    key, bounds = dimension.key, dimension.distribution
+
     def place(trial: FrozenTrial) -> float:
         position = trial.distributions[key].to_internal_repr(trial.params[key])
         spread = (trial.number * 0.618 % 1 - 0.5) * 0.3 if isinstance(bounds, CategoricalDistribution) else 0
         return position + spread
 
-    for outcome, style in (("complete", {"color": BLUE, "s": 22, "label": "complete"}), ("pruned", _PRUNED)):
-        shown = _ended(trials, outcome)
-        axes.scatter([place(trial) for trial in shown], [trial.value for trial in shown], **style)
+    _scatter_scores(axes, trials, place)
     axes.set_xlabel(textwrap.fill(key, 36))
     axes.grid(axis="y")
     if isinstance(bounds, CategoricalDistribution):
         labels = [str(choice) if len(str(choice)) <= 24 else f"{str(choice)[:21]}..." for choice in bounds.choices]
-        slanted: Any = {"rotation": 25, "ha": "right"} if max(map(len, labels)) * len(labels) > 30 else {}
-        axes.set_xticks(range(len(labels)), labels, size="small", **slanted)
+        rotation, side = (25, "right") if max(map(len, labels)) * len(labels) > 30 else (0, "center")
+        axes.set_xticks(range(len(labels)), labels, size="small", rotation=rotation, ha=side)
         axes.set_xlim(-0.5, len(labels) - 0.5)
         return
     axes.update_datalim([(bounds.low, 0), (bounds.high, 0)], updatey=False)  # what was not tried shows too

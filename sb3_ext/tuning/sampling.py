@@ -1,12 +1,14 @@
-"""Choosing the next trial's parameters. Nothing is stored until they are known to be new and valid."""
+"""The search strategy: which parameters the next trial gets, and which trials are pruned."""
 
 import math
 import warnings
 from collections.abc import Sequence
+from copy import copy
 from statistics import median
 
 import numpy as np
 import optuna
+from optuna import Study, pruners
 from optuna.exceptions import ExperimentalWarning
 from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
@@ -20,7 +22,11 @@ _MOST_FOR_A_GAUSSIAN_PROCESS = 250
 
 
 def propose(space: Space, settings: StudySettings, trials: Sequence[FrozenTrial]) -> Params | None:
-    """None when the space has nothing left. Each trial has a sampler seed of its own, whichever worker runs it."""
+    """Choose parameters that are new and valid, or None when the space has nothing left.
+
+    They are drawn in a scratch study, so nothing is stored meanwhile. Each trial has a sampler seed of its own,
+    whichever worker runs it.
+    """
     seed = int(np.random.SeedSequence([space.config.settings.seed, len(trials)]).generate_state(1)[0])
     comparable = space.points(trials)
     sampler = _sampler(space, settings, comparable, seed)
@@ -38,6 +44,15 @@ def propose(space: Space, settings: StudySettings, trials: Sequence[FrozenTrial]
     return None
 
 
+def _is_valid(space: Space, params: Params) -> bool:
+    """Say whether the values go together. Each has only been tried alone."""
+    try:
+        space.configure(params)
+    except InputError:
+        return False
+    return True
+
+
 def _sampler(space: Space, settings: StudySettings, trials: Sequence[FrozenTrial], seed: int) -> BaseSampler:
     if settings.sampler == "random":
         return RandomSampler(seed)
@@ -51,12 +66,12 @@ def _sampler(space: Space, settings: StudySettings, trials: Sequence[FrozenTrial
 
 
 def _has_broken(trial: FrozenTrial) -> bool:
-    """Whether it ended without a score and will not be run again. Samplers ignore such a trial, and return there."""
+    """Say whether a trial ended without a score for good. Samplers ignore such a trial, and return there."""
     return trial.state == TrialState.FAIL and not trial.user_attrs.get("run_again")
 
 
 def _as_evidence(trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
-    """The trials as TPE should see them.
+    """Show the trials as TPE should see them.
 
     It fills its good set with complete trials and then with pruned ones, however bad they are. Only running trials
     are always in its bad set, so the broken ones are shown as running.
@@ -67,7 +82,7 @@ def _as_evidence(trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
 
 
 def _as_scores(trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
-    """The trials as a Gaussian process should see them, which fits complete ones alone.
+    """Show the trials as a Gaussian process should see them, which fits complete ones alone.
 
     A pruned trial has the score that it had reached, but at most the median of the complete ones, since it was behind
     them. A broken one has the worst score.
@@ -89,17 +104,37 @@ def _as_scores(trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
 
 
 def _shown_as(trial: FrozenTrial, state: TrialState, value: float | None) -> FrozenTrial:
-    """TPE ranks a pruned trial by its last report, which for Wilcoxon's pruner is one seed's score and not its own."""
+    """Copy a trial with another state and value, which is also its last report.
+
+    TPE ranks a pruned trial by that report, which for Wilcoxon's pruner is one seed's score and not its own.
+    """
     reports = {} if trial.last_step is None or value is None else {trial.last_step: value}
     return create_trial(
         state=state, value=value, params=trial.params, distributions=trial.distributions, intermediate_values=reports
     )
 
 
-def _is_valid(space: Space, params: Params) -> bool:
-    """Each value has been tried alone; some may still not go together."""
-    try:
-        space.configure(params)
-    except InputError:
-        return False
-    return True
+def make_pruner(settings: StudySettings, n_evaluations: int) -> pruners.BasePruner:
+    """Build the pruner. Its step is an evaluation, counted on through a trial's seeds; Wilcoxon's is a seed."""
+    match settings.pruner:
+        case "median":
+            return _LatestMedianPruner(settings.n_startup_trials, n_warmup_steps=n_evaluations // 3 + 1)
+        case "halving":
+            return pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=4)
+        case "hyperband":
+            return pruners.HyperbandPruner(max_resource=n_evaluations * settings.seeds_per_trial)
+        case "wilcoxon":
+            with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
+                return pruners.WilcoxonPruner(p_threshold=0.1)
+    return pruners.NopPruner()
+
+
+class _LatestMedianPruner(pruners.MedianPruner):
+    """Prunes a trial whose latest report is below the median. Optuna's own spares one that ever reported as much."""
+
+    def prune(self, study: Study, trial: FrozenTrial) -> bool:
+        if (step := trial.last_step) is None:
+            return False
+        latest = copy(trial)
+        latest.intermediate_values = {step: trial.intermediate_values[step]}
+        return super().prune(study, latest)

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -24,6 +24,8 @@ class StudyError(RuntimeError):
 
 
 class StudySettings(BaseModel):
+    """The flags of `tune` that are not those of a run."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     n_trials: Count = 500
@@ -45,7 +47,7 @@ class StudySettings(BaseModel):
     plots: bool = True
 
     @classmethod
-    def parse(cls, settings: dict[str, Any]) -> "StudySettings":
+    def parse(cls, settings: dict[str, object]) -> "StudySettings":
         parsed = validate_flags(cls, settings)
         if parsed.pruner == "wilcoxon" and parsed.seeds_per_trial < _LEAST_FOR_WILCOXON:
             raise InputError(f"--pruner wilcoxon compares seeds: give --seeds-per-trial {_LEAST_FOR_WILCOXON} or more")
@@ -58,13 +60,14 @@ class StudySettings(BaseModel):
         return Path(config.settings.log_folder, "studies", re.sub(r"[^\w.+=-]|^\.", "-", self.name(config)))
 
     def evaluations(self, config: RunConfig) -> int:
-        """How many periodic evaluations a run of the study has."""
+        """Count the periodic evaluations of one run of the study."""
         every = config.settings.eval_freq
         return self.n_evaluations or max(config.n_timesteps // every if every > 0 else 0, _LEAST_EVALUATIONS)
 
     def seeds(self, study_seed: int) -> list[int]:
-        """The same for every trial, so that two trials differ in their settings alone."""
+        """Give the seeds of every trial. They are the same, so that trials differ in their settings alone."""
         return [(study_seed + index) % 2**32 for index in range(self.seeds_per_trial)]
 
     def unseen_seeds(self, study_seed: int) -> list[int]:
+        """Give the finalists' seeds, which no trial can have had."""
         return [(study_seed + _MOST_SEEDS + index) % 2**32 for index in range(self.fresh_seeds)]

@@ -1,31 +1,177 @@
-"""A search space, fitted to one entry: between Optuna's parameters and a config's overrides."""
+"""A search space: the lines of a `search` block, between Optuna's parameters and a config's overrides."""
 
+import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import FrozenTrial, create_trial
+from pydantic import BaseModel, ConfigDict, StrictBool
 
 from sb3_ext.config import RunConfig
+from sb3_ext.config.documents import PYTHON_OBJECT, plain
 from sb3_ext.config.run_config import EntryValues
-from sb3_ext.tuning.dimensions import Dimension, label, matches
+from sb3_ext.errors import OptionError
+from sb3_ext.rules.validation import Finite, Positive, as_number, validate_model
 
-Params = dict[str, Any]
+Label = bool | int | float | str | None  # what Optuna can store
+Params = dict[str, Label]
+Value = TypeVar("Value")
+Range = FloatDistribution | IntDistribution
+
+_FORMS = "{low: 0.1, high: 1.0}, with log: true or a step if you like, or {choices: [a, b]}"
+
+
+class _Spec(BaseModel):
+    """A line of a `search` block as it is written."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    low: Finite | None = None
+    high: Finite | None = None
+    log: StrictBool = False
+    step: Positive | None = None
+    choices: list[object] | None = None
+    when: dict[str, object] = {}
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """One line of a `search` block: a range or a list of choices, and when it applies.
+
+    Optuna stores only scalars, so a choice goes by its `label`.
+    """
+
+    key: str
+    distribution: Range | CategoricalDistribution
+    choices: list[Any] | None = None
+    when: Mapping[str, list[object]] = field(default_factory=dict)  # another key, and the values that it must have
+
+    @classmethod
+    def parse(cls, key: str, raw: object, is_real: bool = False) -> "Dimension":
+        """Read a line. Whole bounds give whole numbers, unless the setting is known to be real."""
+        where = f"search.{key}"
+        raw = {"choices": raw} if isinstance(raw, list) else raw
+        if not isinstance(raw, dict):
+            raise OptionError(where, f"expected {_FORMS}. To fix a value, set it outside the search block.")
+        spec = validate_model(_Spec, raw, where)
+        when = {other: values if isinstance(values, list) else [values] for other, values in spec.when.items()}
+        if spec.choices is None:
+            is_whole = not is_real and all(_is_whole(raw.get(name, 1)) for name in ("low", "high", "step"))
+            return cls(key, _range(where, spec, is_whole), when=when)
+        if stray := sorted(raw.keys() - {"choices", "when"}):
+            raise OptionError(where, f"has both choices and {stray[0]}. Expected {_FORMS}.")
+        return cls.of_choices(key, spec.choices, when)
+
+    @classmethod
+    def of_choices(cls, key: str, choices: list[object], when: Mapping[str, list[object]]) -> "Dimension":
+        labels = [label(choice) for choice in choices]
+        if not labels:
+            raise OptionError(f"search.{key}", "has no choices")
+        for index, each in enumerate(labels):
+            if PYTHON_OBJECT in str(each):
+                raise OptionError(f"search.{key}", "a choice must be plain data or a class that can be imported")
+            if each in labels[:index]:
+                raise OptionError(f"search.{key}", f"has the choice {each} twice")
+        return cls(key, CategoricalDistribution(labels), choices, when)
+
+    def suggest(self, trial: optuna.Trial) -> Label:
+        match self.distribution:
+            case CategoricalDistribution(choices=labels):
+                return trial.suggest_categorical(self.key, labels)
+            case IntDistribution() as whole:
+                return trial.suggest_int(self.key, whole.low, whole.high, step=whole.step, log=whole.log)
+            case real:
+                return trial.suggest_float(self.key, real.low, real.high, step=real.step, log=real.log)
+
+    def value(self, stored: Any) -> object:
+        """Give the setting's value for what Optuna stores."""
+        return stored if self.choices is None else self.choices[int(self.distribution.to_internal_repr(stored))]
+
+    def samples(self) -> list[Any]:
+        """List values that stand for all: every choice, or a range's ends and a point between them."""
+        if isinstance(bounds := self.distribution, CategoricalDistribution):
+            return self.choices or []
+        inside = bounds.low + (bounds.step or (bounds.high - bounds.low) * 0.37)
+        return [bounds.low, bounds.high, min(inside, bounds.high)]
+
+    def distribution_with(self, value: object) -> BaseDistribution | None:
+        """Give a distribution that holds `value`, stretching a range to it, or None if Optuna cannot hold it."""
+        if isinstance(self.distribution, CategoricalDistribution):
+            return self.distribution if label(value) in self.distribution.choices else None
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return None
+        stretched: Any = copy(self.distribution)
+        stretched.low, stretched.high = min(stretched.low, value), max(stretched.high, value)
+        with suppress(ValueError):  # off the steps, or 0 on a log scale
+            create_trial(value=0, params={"x": value}, distributions={"x": stretched})
+            return stretched
+        return None
+
+    def describe(self) -> dict[str, object]:
+        """Give the dimension as a study's identity stores it."""
+        when = {"when": dict(self.when)} if self.when else {}
+        if isinstance(bounds := self.distribution, CategoricalDistribution):
+            return {"choices": list(bounds.choices), **when}
+        return {"low": bounds.low, "high": bounds.high, "log": bounds.log, "step": bounds.step, **when}
+
+
+def _is_whole(bound: object) -> bool:
+    """Say whether a bound is whole as it was written, in quotes or not: 1e3 is, and 1.0 is not."""
+    number = as_number(bound)
+    return "." not in number if isinstance(number, str) else isinstance(number, int)
+
+
+def _range(where: str, spec: _Spec, is_whole: bool) -> Range:
+    low, high, step = spec.low, spec.high, spec.step
+    if low is None or high is None:
+        raise OptionError(where, f"has no {'low' if low is None else 'high'}. Expected {_FORMS}.")
+    if low > high:
+        raise OptionError(where, f"low ({low:g}) is above high ({high:g})")
+    if spec.log and low <= 0:
+        raise OptionError(where, f"a log scale needs low above 0, not {low:g}")
+    if spec.log and step is not None:
+        raise OptionError(where, "a log scale cannot have a step")
+    if step is not None and abs((steps := (high - low) / step) - round(steps)) > 1e-9:
+        raise OptionError(where, f"steps of {step:g} from {low:g} do not end at {high:g}")
+    if is_whole:
+        return IntDistribution(int(low), int(high), log=spec.log, step=int(step or 1))
+    return FloatDistribution(low, high, log=spec.log, step=step)
+
+
+def label(value: object) -> Label:
+    """Give what Optuna stores for `value`: itself if it is a scalar, or else its JSON."""
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    return data if isinstance(data := plain(value), str) else json.dumps(data, sort_keys=True, ensure_ascii=False)
+
+
+def matches(value: object, wanted: Iterable[object]) -> bool:
+    """Say whether `value` meets a `when`.
+
+    A choice with settings also goes by its type, and `true` stands for anything that is set.
+    """
+    names = [label(value), *([value.get("type")] if isinstance(value, dict) else [])]
+    return any(label(each) in names or (each is True and bool(value)) for each in wanted)
 
 
 @dataclass(frozen=True)
 class Space:
+    """The dimensions that are searched for one entry."""
+
     config: RunConfig
     dimensions: dict[str, Dimension]  # each after those that its `when` names
 
     def suggest(self, trial: optuna.Trial) -> Params:
+        """Draw a parameter for each dimension that applies, given those drawn before it."""
         params: Params = {}
         for key, dimension in self.dimensions.items():
             if self._applies(dimension, params):
-                params[key] = _suggest(trial, key, dimension.distribution)
+                params[key] = dimension.suggest(trial)
         return params
 
     def _applies(self, dimension: Dimension, params: Params) -> bool:
@@ -34,65 +180,46 @@ class Space:
             for other, wanted in dimension.when.items()
         )
 
-    def configure(self, params: Mapping[str, Any]) -> RunConfig:
+    def configure(self, params: Mapping[str, Label]) -> RunConfig:
+        """Give the entry with `params` in place of its own values."""
         values = {key: self.dimensions[key].value(value) for key, value in self._searched(params).items()}
         return self.config.with_overrides(values)
 
-    def _searched(self, by_key: Mapping[str, Any]) -> dict[str, Any]:
-        """The first trials of a migrated study have parameters that made no difference."""
+    def _searched(self, by_key: Mapping[str, Value]) -> dict[str, Value]:
+        """Drop the parameters that made no difference, which the first trials of a migrated study have."""
         return {key: value for key, value in by_key.items() if key in self.dimensions}
 
     def distributions(self, params: Params) -> dict[str, BaseDistribution]:
         return {key: self.dimensions[key].distribution for key in params}
 
-    def covers(self, trial: optuna.trial.FrozenTrial) -> bool:
-        """Whether the trial is a point of this space. That of the entry's own values need not be."""
+    def covers(self, trial: FrozenTrial) -> bool:
+        """Say whether the trial is a point of this space. That of the entry's own values need not be."""
         applying = {key: each for key, each in self.dimensions.items() if self._applies(each, trial.params)}
         return trial.distributions == {key: each.distribution for key, each in applying.items()}
 
-    def points(self, trials: Iterable[optuna.trial.FrozenTrial]) -> list[optuna.trial.FrozenTrial]:
-        """The trials that this space covers, with no parameter but its own."""
+    def points(self, trials: Iterable[FrozenTrial]) -> list[FrozenTrial]:
+        """Copy the trials that this space covers, with no parameter but its own."""
         trials = [copy(trial) for trial in trials]
         for trial in trials:
             trial.params, trial.distributions = self._searched(trial.params), self._searched(trial.distributions)
         return list(filter(self.covers, trials))
 
     def entry_point(self) -> tuple[Params, dict[str, BaseDistribution]]:
-        """The entry's own values, as far as Optuna can hold them. A range is stretched to a number outside it."""
+        """Give the entry's own values as parameters, as far as Optuna can hold them."""
         values = EntryValues(self.config)
         params: Params = {}
         distributions = {}
         for key, dimension in self.dimensions.items():
             value = values.get(key)
-            if self._applies(dimension, params) and (holder := _holding(dimension.distribution, value)):
+            if self._applies(dimension, params) and (holder := dimension.distribution_with(value)):
                 params[key] = holder.to_external_repr(holder.to_internal_repr(label(value)))
                 distributions[key] = holder
         return params, distributions
 
     @property
     def is_plain(self) -> bool:
-        """Of ranges that always apply."""
+        """Whether it has only ranges that always apply."""
         return not any(each.when or each.choices for each in self.dimensions.values())
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return {key: dimension.describe() for key, dimension in self.dimensions.items()}
-
-
-def _suggest(trial: optuna.Trial, key: str, bounds: Any) -> Any:
-    if isinstance(bounds, CategoricalDistribution):
-        return trial.suggest_categorical(key, bounds.choices)
-    suggest: Any = trial.suggest_float if isinstance(bounds, FloatDistribution) else trial.suggest_int
-    return suggest(key, bounds.low, bounds.high, step=bounds.step, log=bounds.log)
-
-
-def _holding(bounds: Any, value: Any) -> BaseDistribution | None:
-    if isinstance(bounds, CategoricalDistribution):
-        return bounds if label(value) in bounds.choices else None
-    if type(value) not in (int, float):
-        return None
-    stretched = copy(bounds)
-    stretched.low, stretched.high = min(bounds.low, value), max(bounds.high, value)
-    with suppress(ValueError):  # off the steps, or 0 on a log scale
-        optuna.trial.create_trial(value=0, params={"x": value}, distributions={"x": stretched})
-        return stretched
-    return None

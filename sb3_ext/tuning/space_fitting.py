@@ -12,8 +12,7 @@ from sb3_ext.config.recipe import ENV_KEYS
 from sb3_ext.config.registry import algorithm_class, algorithm_name, keyword_parameters, options_schema
 from sb3_ext.config.run_config import EntryValues
 from sb3_ext.errors import InputError, OptionError, did_you_mean
-from sb3_ext.tuning.dimensions import Dimension, label, matches
-from sb3_ext.tuning.space import Space
+from sb3_ext.tuning.space import Dimension, Space, label, matches
 
 logger = logging.getLogger("sb3_ext")
 

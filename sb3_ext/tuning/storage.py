@@ -1,5 +1,9 @@
-"""Where a study's state is kept: a SQLite file, a journal file or PostgreSQL."""
+"""Where a study's state is kept, and the locks of the commands that share it: SQLite, a journal or PostgreSQL."""
 
+import hashlib
+import threading
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -8,12 +12,12 @@ from pathlib import Path
 
 import optuna
 import sqlalchemy
+from filelock import BaseFileLock, FileLock, Timeout
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from sb3_ext.errors import InputError
-from sb3_ext.tuning.locks import FileLocks, Locks, PostgresLocks
 from sb3_ext.tuning.settings import StudyError
 
 DEFAULT_FILE = "study.db"
@@ -24,14 +28,19 @@ _DATABASE_ERRORS = (SQLAlchemyError, optuna.exceptions.StorageInternalError)
 
 @dataclass(frozen=True)
 class Storage:
+    """An open storage."""
+
     backend: BaseStorage
-    locks: Locks
+    locks: "Locks"
     shown: str  # without a password, and as optuna-dashboard takes it
 
 
 @contextmanager
 def open_storage(location: str | None, folder: Path, must_exist: bool = False) -> Iterator[Storage]:
-    """Optuna's own messages are kept down to warnings meanwhile."""
+    """Open `location`, or by default a SQLite file in `folder`, and turn the database's errors into ours.
+
+    Optuna's own messages are kept down to warnings meanwhile.
+    """
     target = _parse(location or str(folder / DEFAULT_FILE))
     shown = _shown(target)
     if must_exist and isinstance(target, Path) and not target.is_file():
@@ -40,7 +49,7 @@ def open_storage(location: str | None, folder: Path, must_exist: bool = False) -
         resources.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(max(optuna.logging.WARNING, optuna.logging.get_verbosity()))
         try:
-            storage = Storage(*_connect(target, location, resources), shown)
+            storage = Storage(*_connect(target, "://" in (location or ""), resources), shown)
         except ImportError as error:
             raise InputError(f"{shown} needs {error.name}: pip install 'sb3-ext[postgres]'") from None
         except (*_DATABASE_ERRORS, OSError, ValueError, KeyError, RuntimeError) as error:
@@ -51,8 +60,16 @@ def open_storage(location: str | None, folder: Path, must_exist: bool = False) -
             raise StudyError(f"the storage {shown} failed: {_reason(error)}. The same command continues.") from None
 
 
+def without_password(location: str) -> str:
+    """Give `location` for a command that is printed or stored. PostgreSQL then reads PGPASSWORD or ~/.pgpass."""
+    if isinstance(_parse(location), Path):
+        return location
+    url = sqlalchemy.make_url(location).difference_update_query(["password", "sslpassword"])
+    return str(sqlalchemy.URL.create(url.drivername, url.username, None, url.host, url.port, url.database, url.query))
+
+
 def _parse(location: str) -> Path | sqlalchemy.URL:
-    """No message here quotes `location`, which may hold a password in a place where we would not find it."""
+    """Read `--storage`. No message quotes it, since it may hold a password where we would not find it."""
     if "://" not in location:
         if Path(location).suffix not in (".db", ".sqlite", ".sqlite3", ".log"):
             raise InputError(f"--storage: expected {_FORMS}")
@@ -79,25 +96,18 @@ def _shown(target: Path | sqlalchemy.URL) -> str:
     return target.set(query={}).render_as_string(hide_password=True)
 
 
-def without_password(location: str) -> str:
-    """`location` for a command that is printed or stored. PostgreSQL then reads PGPASSWORD or ~/.pgpass."""
-    if isinstance(_parse(location), Path):
-        return location
-    url = sqlalchemy.make_url(location).difference_update_query(["password", "sslpassword"])
-    return str(sqlalchemy.URL.create(url.drivername, url.username, None, url.host, url.port, url.database, url.query))
-
-
-def _connect(target: Path | sqlalchemy.URL, location: str | None, resources: ExitStack) -> tuple[BaseStorage, Locks]:
+def _connect(target: Path | sqlalchemy.URL, is_url: bool, resources: ExitStack) -> tuple[BaseStorage, "Locks"]:
     locks: Locks
+    options: dict[str, object]
     if isinstance(target, Path):
         locks = resources.enter_context(closing(FileLocks(target)))
-        if target.suffix == ".log" and "://" not in (location or ""):
+        if target.suffix == ".log" and not is_url:
             return _open_journal(target, locks), locks
         url, options = sqlalchemy.URL.create("sqlite", database=str(target)), {"connect_args": {"timeout": 60}}
     else:
         resources.callback((engine := sqlalchemy.create_engine(target)).dispose)
         locks = resources.enter_context(closing(PostgresLocks(engine)))
-        url, options = target, {"pool_pre_ping": True}  # type: ignore[dict-item]
+        url, options = target, {"pool_pre_ping": True}
     with locks.holding("schema"):  # two commands that create the tables at once would both fail
         database = RDBStorage(url.render_as_string(hide_password=False), options)
     resources.callback(database.engine.dispose)
@@ -105,12 +115,12 @@ def _connect(target: Path | sqlalchemy.URL, location: str | None, resources: Exi
 
 
 def _reason(error: BaseException) -> str:
-    """The driver's own words. SQLAlchemy's add the statement."""
+    """Give the driver's own words, without the statement that SQLAlchemy adds."""
     cause = getattr(error, "orig", None) or getattr(error.__cause__, "orig", None) or error
     return str(cause).strip().partition("\n")[0]
 
 
-def _open_journal(path: Path, locks: Locks) -> JournalStorage:
+def _open_journal(path: Path, locks: "Locks") -> JournalStorage:
     with path.open("a+b") as file:
         file.seek(0)
         if not _JOURNAL_START.startswith(file.read(len(_JOURNAL_START))):
@@ -118,8 +128,102 @@ def _open_journal(path: Path, locks: Locks) -> JournalStorage:
     return JournalStorage(JournalFileBackend(str(path), _JournalLock(path, locks)))  # type: ignore[arg-type]
 
 
+class Locks(ABC):
+    """Named locks that the commands of one study share. Each dies with its holder, so it also tells who is alive."""
+
+    def __init__(self) -> None:
+        self._held: set[str] = set()
+        self._among_threads = threading.Lock()
+
+    def try_acquire(self, name: str) -> bool:
+        with self._among_threads:
+            if is_taken := name not in self._held and self._take(_digest(name)):
+                self._held.add(name)
+            return is_taken
+
+    def release(self, name: str) -> None:
+        with self._among_threads:
+            self._held.remove(name)
+            self._give_back(_digest(name))
+
+    @contextmanager
+    def holding(self, name: str, seconds_between_tries: float = 0.02) -> Iterator[None]:
+        while not self.try_acquire(name):
+            time.sleep(seconds_between_tries)
+        try:
+            yield
+        finally:
+            self.release(name)
+
+    def is_free(self, name: str) -> bool:
+        if is_free := self.try_acquire(name):
+            self.release(name)
+        return is_free
+
+    @abstractmethod
+    def _take(self, number: int) -> bool: ...
+
+    @abstractmethod
+    def _give_back(self, number: int) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class FileLocks(Locks):
+    """Lock files, in a hidden folder beside the storage's file."""
+
+    def __init__(self, storage_file: Path) -> None:
+        super().__init__()
+        self._folder = storage_file.resolve().with_name(f".{storage_file.resolve().name}.locks")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._locks: dict[int, BaseFileLock] = {}
+
+    def _take(self, number: int) -> bool:
+        lock = FileLock(self._folder / f"{number:x}", thread_local=False)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            return False
+        self._locks[number] = lock
+        return True
+
+    def _give_back(self, number: int) -> None:
+        self._locks.pop(number).release()
+
+    def close(self) -> None:
+        while self._locks:
+            self._locks.popitem()[1].release()
+
+
+class PostgresLocks(Locks):
+    """Advisory locks of one session. The server's keepalives end it about a minute after its host has vanished."""
+
+    def __init__(self, engine: sqlalchemy.Engine) -> None:
+        super().__init__()
+        self._connection = engine.connect().execution_options(isolation_level="AUTOCOMMIT")
+        for name, value in {"idle": 30, "interval": 10, "count": 3}.items():
+            self._connection.exec_driver_sql(f"SET tcp_keepalives_{name} = {value}")
+
+    def _take(self, number: int) -> bool:
+        return bool(self._connection.scalar(sqlalchemy.select(sqlalchemy.func.pg_try_advisory_lock(number))))
+
+    def _give_back(self, number: int) -> None:
+        self._connection.scalar(sqlalchemy.select(sqlalchemy.func.pg_advisory_unlock(number)))
+
+    def close(self) -> None:
+        self._connection.invalidate()  # closing would only return it, and its locks, to the pool
+
+
+def _digest(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+
+
 class _JournalLock:
-    """Optuna's own outlives a killed holder by 30 s, and leaves its half-written line to break every later read."""
+    """A journal's lock, whose next holder cuts off the half-written line of a killed one.
+
+    Optuna's own outlives a killed holder by 30 s, and leaves that line to break every later read.
+    """
 
     def __init__(self, path: Path, locks: Locks) -> None:
         self._path, self._locks, self._held = path, locks, ExitStack()

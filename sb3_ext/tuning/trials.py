@@ -1,28 +1,51 @@
-"""Running trials until the study has its number, its time is up or it keeps failing."""
+"""Running a study's trials, and then its best ones again.
 
+The finalists run on seeds that the search never saw, since the top score of a noisy study is partly luck.
+"""
+
+import math
 import sys
 import threading
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import optuna
+from optuna.trial import FrozenTrial, TrialState
 
 from sb3_ext.config.documents import dump_yaml
 from sb3_ext.errors import InputError
 from sb3_ext.runs.aggregates import AGGREGATES
 from sb3_ext.runs.evaluation import Evaluation
 from sb3_ext.runs.execution import Outcome, Pool, Supervisor, Worker, WorkerLostError
-from sb3_ext.tuning.ledger import Ledger, counts
-from sb3_ext.tuning.runs import StudyRuns
-from sb3_ext.tuning.scores import run_score
 from sb3_ext.tuning.settings import StudyError
+from sb3_ext.tuning.study import SharedStudy, StudyRuns
 
 MOST_FAILURES_IN_A_ROW = 3
 _SECONDS_BETWEEN_LOOKS = 0.2
+_FRESH_SCORES = "fresh_scores"  # the study's user attribute that holds them
+
+FreshScores = dict[str, dict[str, float | None]]  # by trial and seed, with None for a run that diverged
 
 
-class _Trial(Supervisor):
-    """Its seeds run in turn. It may be pruned at each evaluation of the first, and after each of the others."""
+def run_score(objective: str, evaluations: Sequence[Evaluation], final: Evaluation | None = None) -> float:
+    """Score a run by `objective`. Without `final`, the evaluation of its final model, score the run so far."""
+    last = final or evaluations[-1]
+    if objective == "success":
+        if last.success_rate is None:
+            raise InputError("--objective success needs an env that reports info['is_success'] as an episode ends")
+        return last.success_rate
+    scores = [evaluation.score for evaluation in evaluations or [last]]
+    return {"last": last.score, "best": max(scores), "average": fmean(scores)}[objective]
+
+
+class _TrialSupervisor(Supervisor):
+    """Scores one trial as its seeds run in turn, and prunes it.
+
+    It may be pruned at each evaluation of the first seed, and after each of the others.
+    """
 
     def __init__(self, trial: optuna.Trial, runs: StudyRuns) -> None:
         self._trial, self._settings = trial, runs.settings
@@ -48,7 +71,7 @@ class _Trial(Supervisor):
         self.value = score
         return not self._is_pruned(step, score, may_prune=step < self._per_run)
 
-    def judge(self, outcome: Outcome) -> dict[str, Any]:
+    def judge(self, outcome: Outcome) -> dict[str, object]:
         if outcome.has_broken_env:
             self.refusal = InputError(outcome.error)
         if outcome.error:
@@ -72,7 +95,7 @@ class _Trial(Supervisor):
             self._is_pruned(n_done * self._per_run + 1, self.value, may_prune=self.outcome == "running")
 
     def _is_pruned(self, step: int, value: float, may_prune: bool) -> bool:
-        """The entry's own values are what the others are measured against, so they run to the end."""
+        """Report `value` and ask the pruner. The entry's own values are the baseline, so they run to the end."""
         self._trial.report(value, step)
         if may_prune and self._trial.should_prune() and not self._trial.user_attrs.get("is_entry"):
             self.outcome = "pruned"
@@ -80,8 +103,10 @@ class _Trial(Supervisor):
 
 
 class TrialLoop:
-    def __init__(self, ledger: Ledger, runs: StudyRuns, pool: Pool) -> None:
-        self._ledger, self._runs, self._pool = ledger, runs, pool
+    """Runs trials on each worker until the study has its number, its time is up or it keeps failing."""
+
+    def __init__(self, study: SharedStudy, runs: StudyRuns, pool: Pool) -> None:
+        self._study, self._runs, self._pool = study, runs, pool
         self._deadline = time.monotonic() + (runs.settings.timeout or float("inf"))
         self._failures_in_a_row = 0
         self._in_turn = threading.Lock()
@@ -90,61 +115,119 @@ class TrialLoop:
         try:
             self._pool.on_each_worker(self._work)
         finally:
-            self._ledger.release_own_trials()
+            self._study.release_own_trials()
 
     def _work(self, worker: Worker) -> None:
-        """With nothing to claim it waits for the running trials, of other commands too: one may need a retry."""
+        """Claim and run trials. With none to claim, wait for those of any command: one may need a retry."""
         while not self._pool.stopping.is_set() and time.monotonic() < self._deadline:
-            was_busy = self._ledger.has_running_trials()
-            if trial := self._ledger.claim():
+            was_busy = self._study.has_running_trials()
+            if trial := self._study.claim():
                 self._run(trial, worker)
-            elif was_busy or self._ledger.has_running_trials():
+            elif was_busy or self._study.has_running_trials():
                 worker.rest()
                 self._pool.stopping.wait(_SECONDS_BETWEEN_LOOKS)
             else:
                 return
 
     def _run(self, trial: optuna.Trial, worker: Worker) -> None:
-        started, watched = time.monotonic(), _Trial(trial, self._runs)
-        config, seeds = self._ledger.config_of(trial), self._runs.settings.seeds(self._ledger.seed)
+        started, supervisor = time.monotonic(), _TrialSupervisor(trial, self._runs)
+        config, seeds = self._study.config_of(trial), self._runs.settings.seeds(self._study.identity["seed"])
         try:
             for seed in seeds:
-                if watched.outcome != "running":
+                if supervisor.outcome != "running":
                     break
-                outcome = worker.run(self._runs.trial(trial.number, trial.params, config, seed), watched)
-                if error := watched.refusal or outcome.full_disk:
+                outcome = worker.run(self._runs.trial(trial.number, trial.params, config, seed), supervisor)
+                if error := supervisor.refusal or outcome.full_disk:
                     raise error
         except WorkerLostError as error:
             if self._pool.stopping.is_set():
                 return
-            watched.outcome, watched.error, watched.value = "killed", str(error), None
-        facts = {"seeds": seeds, "scores": watched.scores, "threads": config.settings.num_threads}
+            supervisor.outcome, supervisor.error, supervisor.value = "killed", str(error), None
+        facts: dict[str, object] = {"seeds": seeds, "scores": supervisor.scores, "threads": config.settings.num_threads}
         with self._in_turn:
-            self._record(trial, watched, facts | {"config": dump_yaml(config.hyperparams)}, time.monotonic() - started)
+            self._record(
+                trial, supervisor, facts | {"config": dump_yaml(config.hyperparams)}, time.monotonic() - started
+            )
 
-    def _record(self, trial: optuna.Trial, watched: _Trial, facts: dict[str, Any], seconds: float) -> None:
-        if watched.outcome == "killed" and not trial.user_attrs.get("last_chance"):
+    def _record(self, trial: optuna.Trial, supervisor: _TrialSupervisor, facts: dict[str, Any], seconds: float) -> None:
+        if supervisor.outcome == "killed" and not trial.user_attrs.get("last_chance"):
             facts["run_again"] = True
         else:
-            has_failed = watched.outcome in ("failed", "killed")
+            has_failed = supervisor.outcome in ("failed", "killed")
             self._failures_in_a_row = self._failures_in_a_row + 1 if has_failed else 0
-        if watched.error:
-            facts["error"] = watched.error
-        self._ledger.finish(trial.number, watched.outcome, watched.value, **facts)
-        self._say(trial, watched, seconds)
+        if supervisor.error:
+            facts["error"] = supervisor.error
+        self._study.finish(trial.number, supervisor.outcome, supervisor.value, **facts)
+        self._say(trial, supervisor, seconds)
         if self._failures_in_a_row >= MOST_FAILURES_IN_A_ROW:
-            cause = watched.error.strip().rpartition("\n")[2]
+            cause = supervisor.error.strip().rpartition("\n")[2]
             raise StudyError(f"{self._failures_in_a_row} trials in a row failed, so the study stops. The last: {cause}")
 
-    def _say(self, trial: optuna.Trial, watched: _Trial, seconds: float) -> None:
-        if watched.error:
-            print(f"Trial {trial.number} {watched.outcome}: {watched.error.strip()}", file=sys.stderr, flush=True)
+    def _say(self, trial: optuna.Trial, supervisor: _TrialSupervisor, seconds: float) -> None:
+        if supervisor.error:
+            print(f"Trial {trial.number} {supervisor.outcome}: {supervisor.error.strip()}", file=sys.stderr, flush=True)
         elif self._runs.config.settings.verbose > 0:
-            trials = self._ledger.trials
-            n_done = sum(counts(each) and each.state.is_finished() for each in trials)
+            n_done = self._study.n_finished()
             values = ", ".join(f"{k}={f'{x:.3g}' if isinstance(x, float) else x}" for k, x in trial.params.items())
             print(
-                f"[{n_done}/{self._runs.settings.n_trials}] Trial {trial.number} {watched.outcome} in {seconds:.1f} s: "
-                f"{watched.value:.5g}, {'the entry as it is' if trial.user_attrs.get('is_entry') else values}",
+                f"[{n_done}/{self._runs.settings.n_trials}] Trial {trial.number} {supervisor.outcome} "
+                f"in {seconds:.1f} s: {supervisor.value:.5g}, "
+                f"{'the entry as it is' if trial.user_attrs.get('is_entry') else values}",
                 flush=True,
             )
+
+
+@dataclass(frozen=True)
+class Finalist:
+    """One of the best trials, with its scores on fresh seeds.
+
+    `fresh_score` is None if it was not run again, or if one of those runs gave no score.
+    """
+
+    trial: FrozenTrial
+    fresh_scores: dict[int, float | None]
+    fresh_score: float | None
+
+
+def rank_finalists(study: SharedStudy, runs: StudyRuns, pool: Pool) -> list[Finalist]:
+    """Run the best trials on fresh seeds, and put the winner first. Without finalists, give the best trial."""
+    settings = runs.settings
+    complete = [trial for trial in study.trials if trial.state == TrialState.COMPLETE]
+    best = sorted(complete, key=lambda trial: -trial.values[0])[: settings.finalists or 1]
+    if not settings.finalists:
+        return [Finalist(trial, {}, None) for trial in best]
+    seeds = settings.unseen_seeds(study.identity["seed"])
+    with study.exclusively("finalists"):
+        stored = _run_missing([(trial, seed) for trial in best for seed in seeds], study, runs, pool)
+    finalists = []
+    for trial in best:
+        scores = {seed: stored.get(str(trial.number), {}).get(str(seed)) for seed in seeds}
+        known = [score for score in scores.values() if score is not None]
+        score = AGGREGATES[settings.aggregate](known) if len(known) == len(seeds) else None
+        finalists.append(Finalist(trial, scores, score))
+    return sorted(finalists, key=lambda each: math.inf if each.fresh_score is None else -each.fresh_score)
+
+
+def _run_missing(wanted: list[tuple[FrozenTrial, int]], study: SharedStudy, runs: StudyRuns, pool: Pool) -> FreshScores:
+    """Run the pairs of a trial and a seed that have no stored score, and store each score as it comes."""
+    stored, in_turn = study.stored.user_attrs.get(_FRESH_SCORES, {}), threading.Lock()
+    missing = [(trial, seed) for trial, seed in wanted if str(seed) not in stored.get(str(trial.number), {})]
+    if missing and runs.config.settings.verbose > 0:
+        print(f"The best trials now run on fresh seeds: {len(missing)} runs.", flush=True)
+
+    def run(worker: Worker, item: tuple[FrozenTrial, int]) -> None:
+        trial, seed = item
+        outcome = pool.run_with_retry(worker, runs.finalist(trial.number, trial.params, study.config_of(trial), seed))
+        if outcome.full_disk:  # to go on would rank this finalist last
+            raise outcome.full_disk
+        if outcome.error:
+            print(f"Trial {trial.number} {outcome.status} on seed {seed}: {outcome.error}", file=sys.stderr, flush=True)
+        if outcome.status != "failed":  # a fault may be mended, and the run is then tried again
+            has_score = outcome.final or outcome.evaluations
+            score = run_score(runs.settings.objective, outcome.evaluations, outcome.final) if has_score else None
+            with in_turn:
+                stored.setdefault(str(trial.number), {})[str(seed)] = score
+                study.stored.set_user_attr(_FRESH_SCORES, stored)
+
+    pool.for_each(missing, run)
+    return stored

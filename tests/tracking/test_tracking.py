@@ -23,7 +23,7 @@ from sb3_ext.cli import main
 from sb3_ext.errors import InputError
 from sb3_ext.runs.tracker import recorded_tracking
 from sb3_ext.storage.run_folder import RunFolder
-from sb3_ext.tracking import Session, Tracking, starting
+from sb3_ext.tracking import Session, Tracking
 from tests.tuning.studies import PAID, breaking, entry_file
 
 
@@ -293,7 +293,7 @@ def test_a_run_that_the_server_does_not_take_is_recorded_offline_under_its_id(tm
         def do_POST(self):
             self.send_error(status)
 
-    monkeypatch.setattr(starting, "_SECONDS_TO_CONNECT", 1)
+    monkeypatch.setattr("sb3_ext.tracking.session._SECONDS_TO_CONNECT", 1)
     monkeypatch.setenv("NETRC", str(tmp_path / "none"))
     with ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

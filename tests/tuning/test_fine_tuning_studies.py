@@ -14,10 +14,10 @@ from sb3_ext.runs.run import Run
 from sb3_ext.runs.seed_sets import train_seeds
 from sb3_ext.tuning import trial_config
 from sb3_ext.tuning.identity import ATTRIBUTE, FITTED
-from sb3_ext.tuning.ledger import Ledger
 from sb3_ext.tuning.settings import StudySettings
 from sb3_ext.tuning.space_fitting import fit_space
 from sb3_ext.tuning.storage import open_storage
+from sb3_ext.tuning.study import SharedStudy
 from tests.runs import toy_envs
 from tests.runs.test_fine_tuning import CONTINUOUS, WALK, configure, trained
 from tests.tuning.studies import QUICK
@@ -74,15 +74,13 @@ def begin_as_the_release_did(config):
     """Two trials with scores that no run reaches, under an entry and a space that are not fitted to the agent."""
     settings = StudySettings.parse({"n_trials": 2, **QUICK})
     with open_storage(None, settings.folder(config)) as storage:
-        ledger = Ledger(storage, fit_space(config), settings)
-        identity = {key: value for key, value in ledger.study.user_attrs[ATTRIBUTE].items() if key != FITTED}
-        ledger.study.set_user_attr(ATTRIBUTE, identity)
+        study = SharedStudy(storage, fit_space(config), settings)
+        identity = {key: value for key, value in study.stored.user_attrs[ATTRIBUTE].items() if key != FITTED}
+        study.stored.set_user_attr(ATTRIBUTE, identity)
         for score in (100, 200):
-            trial = ledger.claim()
+            trial = study.claim()
             facts = {"seeds": [0], "scores": [score], "threads": 1}
-            ledger.finish(
-                trial.number, "complete", score, config=dump_yaml(ledger.config_of(trial).hyperparams), **facts
-            )
+            study.finish(trial.number, "complete", score, config=dump_yaml(study.config_of(trial).hyperparams), **facts)
 
 
 @pytest.mark.parametrize("algo", ["a2c", "dqn"])

@@ -6,10 +6,10 @@ from optuna.trial import TrialState, create_trial
 
 from sb3_ext.runs.aggregates import AGGREGATES
 from sb3_ext.runs.evaluation import Evaluation
-from sb3_ext.tuning.sampling import _as_scores, _sampler, propose
-from sb3_ext.tuning.scores import make_pruner, run_score
+from sb3_ext.tuning.sampling import _as_scores, _sampler, make_pruner, propose
 from sb3_ext.tuning.settings import StudySettings
 from sb3_ext.tuning.space_fitting import fit_space
+from sb3_ext.tuning.trials import run_score
 from tests.tuning.studies import paid
 
 
