@@ -1,22 +1,61 @@
-"""Everything that a report is about, read and sorted into groups and studies."""
+"""Finding the runs and studies under the user's paths, and sorting them into groups and studies."""
 
+import csv
+import io
+import json
+import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from sb3_ext.errors import InputError
-from sb3_ext.reports.finding import find
 from sb3_ext.reports.groups import Group, group_runs
-from sb3_ext.reports.runs import ReportedRun, read_run
-from sb3_ext.reports.studies import Study, read_study
+from sb3_ext.reports.runs import ReportedRun, read_run, zoo_settings_folder
+from sb3_ext.runs.metric_rows import is_drawable
+from sb3_ext.storage.records import decode_text
+from sb3_ext.storage.run_folder import RECORD, STUDY_RECORD
+
+NEWEST_FORMAT = 1  # of a study's record
 
 Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
+class Trial:
+    """A row of a study's `trials.csv`."""
+
+    number: int
+    outcome: str
+    score: float | None
+    fresh_score: float | None
+    values: dict[str, str]
+
+
+@dataclass
+class Study:
+    """A study, from the files in its folder. Its storage is not opened."""
+
+    path: Path
+    name: str
+    winner: int | None  # None until the study has come to an end
+    trials: list[Trial]
+    trial_runs: list[tuple[int, ReportedRun]] = field(default_factory=list)
+
+    def place_of(self, run: Path) -> tuple[str, int] | None:
+        """Say whether `run` is among its `trials` or its `finalists`, and give the trial's number."""
+        own, other = self.path.resolve(), run.resolve()
+        inside = other.relative_to(own).as_posix() if other.is_relative_to(own) else ""
+        match = re.fullmatch(r"(trials|finalists)/trial_(\d+)(/seed_\d+)?", inside)
+        return (match[1], int(match[2])) if match else None
+
+
+@dataclass(frozen=True)
 class Collection:
+    """Everything that a report is about."""
+
     groups: list[Group]
     studies: list[Study]
     notes: list[str]  # what could not be read, and what makes a figure less sure than it looks
@@ -28,9 +67,13 @@ class Collection:
 
 
 def collect(paths: Sequence[Path]) -> Collection:
-    """A study's trials stay out of the groups: the best of them owe part of their scores to having been picked."""
-    run_paths, study_paths, notes = find(paths)
-    studies, runs = list(_readable(read_study, study_paths, notes)), list(_readable(read_run, run_paths, notes))
+    """Read and sort everything under `paths`.
+
+    A study's trials stay out of the groups: the best of them owe part of their scores to having been picked.
+    """
+    notes: list[str] = []
+    run_paths, study_paths = _find(paths, notes)
+    studies, runs = list(_readable(_read_study, study_paths, notes)), list(_readable(read_run, run_paths, notes))
     if not runs and not any(study.trials for study in studies):
         raise InputError(notes[0] if notes else f"the study in {study_paths[0]} has no trial yet")
     compared, finalists = [], {}
@@ -62,3 +105,90 @@ def _repeated_seeds(groups: Sequence[Group]) -> Iterator[str]:
         if repeated := [str(seed) for seed, count in counts.items() if count > 1]:
             seeds = f"seed{'s' * (len(repeated) > 1)} {', '.join(repeated)}"
             yield f"{group.label} on {group.first.env} has {seeds} more than once, so its intervals are too narrow"
+
+
+def _find(paths: Sequence[Path], notes: list[str]) -> tuple[list[Path], list[Path]]:
+    """List the folders of runs and those of studies, each once, however many paths and links lead to it."""
+    runs: dict[Path, Path] = {}
+    studies: dict[Path, Path] = {}
+    for path in paths:
+        _check_folder(path)
+        if not (folders := list(_walk(path, notes))):
+            raise InputError(f"{path} holds no run: no folder in it has a {RECORD}, or the zoo's <env>/args.yml")
+        for folder, is_study in folders:
+            (studies if is_study else runs).setdefault(folder.resolve(), folder)
+    return list(runs.values()), list(studies.values())
+
+
+def _check_folder(path: Path) -> None:
+    try:
+        os.scandir(path).close()
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such folder") from None
+    except NotADirectoryError:
+        raise InputError(f"{path} is a file. Give a run's folder, or one that holds runs.") from None
+    except OSError as error:
+        raise InputError(f"cannot look in {path}: {error.strerror}") from error
+
+
+def _walk(top: Path, notes: list[str]) -> Iterator[tuple[Path, bool]]:
+    """Yield each folder of a run or a study under `top`, and whether it is a study's."""
+
+    def note(error: OSError) -> None:
+        notes.append(f"cannot look in {error.filename}: {error.strerror}")
+
+    seen: set[Path] = set()
+    for name, children, files in os.walk(top, onerror=note, followlinks=True):
+        folder = Path(name)
+        children[:] = sorted((child for child in children if not child.startswith(".")), key=_in_natural_order)
+        if (real := folder.resolve()) in seen:
+            children.clear()
+        elif RECORD in files or (_has_results(files) and zoo_settings_folder(folder)):
+            children.clear()
+            yield folder, False
+        elif STUDY_RECORD in files:
+            yield folder, True
+        seen.add(real)
+
+
+def _has_results(files: list[str]) -> bool:
+    return any(name.endswith(("monitor.csv", "evaluations.npz", ".zip")) for name in files)
+
+
+def _in_natural_order(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
+def _read_study(path: Path, notes: list[str]) -> Study:
+    file = path / STUDY_RECORD
+    try:
+        record = json.loads(file.read_bytes()) if file.is_file() else None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{file} is damaged: {error}") from error
+    match record:
+        case {"format": int(newer)} if newer > NEWEST_FORMAT:
+            raise InputError(f"{file} has format {newer}; this sb3-ext reads up to {NEWEST_FORMAT}. Upgrade sb3-ext.")
+        case {"format": int(), "name": str(name), "best": {"trial": int(winner)}}:
+            return Study(path, name, winner, _read_trials(path / "trials.csv", notes))
+        case {"format": int(), "name": str(name)}:
+            return Study(path, name, None, _read_trials(path / "trials.csv", notes))
+    raise InputError(f"{file} is damaged: it does not describe a study")
+
+
+def _read_trials(path: Path, notes: list[str]) -> list[Trial]:
+    """Read `trials.csv`, which is written when a `tune` command ends in whatever way but a kill."""
+    if not path.is_file():
+        return []
+    try:
+        file = io.StringIO(decode_text(path.read_bytes(), path), newline="")
+        return [_trial(row) for row in csv.DictReader(file, restkey="", restval="")]
+    except (OSError, csv.Error, KeyError, ValueError) as error:
+        notes.append(f"{path} is damaged: {error}")
+        return []
+
+
+def _trial(row: dict[str, str]) -> Trial:
+    numbers = (float(row[key] or "nan") for key in ("value", "fresh_value"))
+    score, fresh_score = (number if is_drawable(number) else None for number in numbers)
+    values = {key.removeprefix("params_"): cell for key, cell in row.items() if key.startswith("params_")}
+    return Trial(int(row["number"]), row["outcome"], score, fresh_score, values)

@@ -1,22 +1,32 @@
-"""What a report says, in order."""
+"""What a report says, in order, and the files that it is written to."""
 
+import logging
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from sb3_ext.reports import figures, tables
-from sb3_ext.reports.collection import Collection
-from sb3_ext.reports.comparisons import compare_on, compare_over_tasks
-from sb3_ext.reports.curves import BINS
-from sb3_ext.reports.estimates import RESAMPLES
-from sb3_ext.reports.groups import by_task
-from sb3_ext.reports.markup import Heading, Items, Paragraph, Part, Picture
-from sb3_ext.reports.runs import RECENT_EPISODES
-from sb3_ext.reports.studies import Study
-from sb3_ext.runs.plot_style import drawing
+from sb3_ext.errors import InputError
+from sb3_ext.reports import figures
+from sb3_ext.reports.collection import Collection, Study, collect
+from sb3_ext.reports.estimates import BINS, RESAMPLES, Estimate
+from sb3_ext.reports.groups import Group, Method, by_task, compare_on, compare_over_tasks, differing_keys
+from sb3_ext.reports.markup import FORMATS, Heading, Items, Paragraph, Part, Picture, Table, as_html, as_markdown
+from sb3_ext.reports.runs import RECENT_EPISODES, ReportedRun
+from sb3_ext.runs.plot_style import drawing, printable
+from sb3_ext.storage.files import atomic_write
 
-_METHOD = (
+logger = logging.getLogger("sb3_ext")
+
+PathLike = str | os.PathLike[str]
+
+_RANKING = ("IQM", "95% interval", "Beats the first")
+_METHODOLOGY = (
     "A group is the runs of one config. Its name has the settings in which it differs from its algorithm's others.",
     "A run's score is the mean return of its final evaluation. Without one it is that of its last periodic evaluation, "
     f"or else of its last {RECENT_EPISODES} training episodes. An unfinished run counts with the score it has so far.",
@@ -29,14 +39,55 @@ _METHOD = (
 )
 
 
-class Contents:
+@dataclass(frozen=True)
+class Report:
+    """The files that `report` wrote."""
+
+    page: Path
+    markdown: Path
+    figures: list[Path]
+    table: str  # of scores, in Markdown; empty if there are only a study's trials
+
+
+def report(paths: PathLike | Iterable[PathLike], out: PathLike = "report", format: str = "png") -> Report:
+    """Write `report.html`, `report.md` and the figures to the folder `out`, for every run and study under `paths`."""
+    folders = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    out = Path(out).expanduser()
+    if not folders:
+        raise InputError("give at least one folder of runs")
+    if format not in FORMATS:
+        raise InputError(f"the figures' format should be {' or '.join(FORMATS)}, not {format!r}")
+    if out.suffix.lower() in (".html", ".md", ".png", ".svg"):
+        raise InputError(f"{out} names a file. A report is several, so give a folder for them.")
+    collection = collect(folders)
+    for note in collection.notes:
+        logger.warning(f"{printable(note).removesuffix('.')}.")
+
+    contents = _Contents(collection, format)
+    parts = contents.parts()
+    pictures = {out / part.file_name: part.contents for part in parts if isinstance(part, Picture)}
+    table = as_markdown([contents.scores]) if contents.scores.rows else ""
+    written = Report(out / "report.html", out / "report.md", list(pictures), table)
+    texts = {written.markdown: as_markdown(parts).encode(), written.page: as_html(parts).encode()}
+    try:
+        for path, data in (pictures | texts).items():
+            with atomic_write(path) as file:
+                file.write(data)
+    except OSError as error:
+        raise InputError(f"cannot write in {out}: {error.strerror}") from error
+    return written
+
+
+class _Contents:
+    """Lays out a collection as a report's parts: scores, warnings, each task, each study, and every run."""
+
     def __init__(self, collection: Collection, format: str) -> None:
         self._collection, self._format = collection, format
         self._tasks = by_task(collection.groups)
         self._rankings = {task: compare_on(task, groups) for task, groups in self._tasks.items()}
         self._labels = list(dict.fromkeys(group.label for group in collection.groups))
         self._file_stems: set[str] = set()
-        self.scores = tables.scores_table(self._tasks, self._rankings)
+        self.scores = _scores_table(self._tasks, self._rankings)
 
     def parts(self) -> list[Part]:
         with drawing(figures.STYLE):
@@ -56,7 +107,7 @@ class Contents:
             yield from self._task(task)
         for study in collection.studies:
             yield from self._study(study)
-        yield from (Heading("Runs"), tables.runs_table(runs), Heading("Method"), Items(_METHOD))
+        yield from (Heading("Runs"), _runs_table(runs), Heading("Method"), Items(_METHODOLOGY))
 
     def _over_tasks(self) -> Iterator[Part]:
         tasks, ranking = compare_over_tasks(self._tasks)
@@ -66,7 +117,7 @@ class Contents:
                 f"The groups that have a score on each of {', '.join(tasks)}. On each task, "
                 "0 is the score of the worst run in this report and 1 that of the best."
             )
-            yield tables.overall_table(ranking)
+            yield _overall_table(ranking)
             colours = self._colours([each.label for each in ranking])
             yield from self._picture("all-tasks", "scores", figures.scores_figure(title, "score", ranking, colours))
 
@@ -81,7 +132,7 @@ class Contents:
         yield from self._picture(task, "diagnostics", figures.curves_figure(task, groups, figures.DIAGNOSTICS, colours))
         for group in groups[: len(figures.PALETTE)]:
             yield from self._picture(task, "stages", figures.stages_figure(task, group))
-        if settings := tables.settings_table(groups):
+        if settings := _settings_table(groups):
             yield from (Heading("Settings that differ", level=3), settings)
 
     def _study(self, study: Study) -> Iterator[Part]:
@@ -90,10 +141,10 @@ class Contents:
             yield Paragraph("This study has not come to an end, so it has no winner.")
         yield from self._picture(study.name, "study", figures.study_figure(study))
         if study.trials:
-            yield tables.trials_table(study)
+            yield _trials_table(study)
 
     def _colours(self, best_first: Sequence[str]) -> dict[str, str]:
-        """A group has one colour throughout, if there are enough for all. Else the best on each task get them."""
+        """Give a group one colour throughout, if there are enough for all. Else the best on each task get them."""
         labels = self._labels if len(self._labels) <= len(figures.PALETTE) else best_first
         return dict(zip(labels, figures.PALETTE, strict=False))
 
@@ -106,3 +157,102 @@ class Contents:
             stem = f"{name}-{(copy := copy + 1)}-{kind}"
         self._file_stems.add(stem.lower())
         yield Picture(f"{stem}.{self._format}", f"{subject}: {kind}", figures.rendered(figure, self._format))
+
+
+def _scores_table(tasks: Mapping[str, Sequence[Group]], rankings: Mapping[str, Sequence[Method]]) -> Table:
+    rows, marked = [], []
+    has_success = any(run.success_rates for groups in tasks.values() for group in groups for run in group.runs)
+    for task, groups in tasks.items():
+        ranking = {each.groups[0]: each for each in rankings[task]}
+        for group in [*ranking, *(each for each in groups if each not in ranking and task in each.first.tasks)]:
+            sources = dict.fromkeys(run.scores[task].source if task in run.scores else "none" for run in group.runs)
+            steps = _span(run.steps // len(run.tasks) for run in group.runs)
+            figures = [""] * 4
+            if group in ranking:
+                figures = [_number(fmean(group.scores(task))), *_ranking_cells(ranking[group], rankings[task][0])]
+            if has_success:
+                rates = [run.success_rates[task] for run in group.runs if task in run.success_rates]
+                figures.append(f"{fmean(rates):.2f}" if rates else "")
+            rows.append([task, group.label, group.size, steps, *figures, ", ".join(sources)])
+            marked.append(not all(run.is_finished for run in group.runs))
+    header = ["Task", "Group", "Runs", "Steps", "Mean", *_RANKING, *["Success rate"] * has_success, "Score from"]
+    return Table(header, rows, marked)
+
+
+def _overall_table(ranking: Sequence[Method]) -> Table:
+    rows = []
+    for each in ranking:
+        size = Group([run for group in dict.fromkeys(each.groups) for run in group.runs]).size
+        rows.append([each.label, size, *_ranking_cells(each, ranking[0])])
+    return Table(["Group", "Runs", *_RANKING], rows, [not all(each.finished) for each in ranking])
+
+
+def _ranking_cells(method: Method, first: Method) -> list[str]:
+    value, interval = method.iqm
+    against_first = "" if method is first else _probability(method.beats(first))
+    return [_number(value), " to ".join(map(_number, interval or ())), against_first]
+
+
+def _probability(estimate: Estimate) -> str:
+    value, interval = estimate
+    return f"{value:.2f} ({interval[0]:.2f} to {interval[1]:.2f})" if interval else f"{value:.2f}"
+
+
+def _settings_table(groups: Sequence[Group]) -> Table | None:
+    """Tabulate the settings that differ, with the table's longer side down the page."""
+    if not (keys := differing_keys(groups)):
+        return None
+    rows = [["Setting", *(group.label for group in groups)]]
+    rows += [[key, *(group.first.settings.get(key, "") for group in groups)] for key in sorted(keys)]
+    if len(groups) > len(keys):
+        rows[0][0] = "Group"
+        rows = [list(column) for column in zip(*rows, strict=True)]
+    return Table(rows[0], rows[1:])
+
+
+def _trials_table(study: Study) -> Table:
+    """Tabulate the finalists, the other complete trials, then the rest; each by score."""
+    keys = list(study.trials[0].values)
+    trials = sorted(
+        study.trials,
+        key=lambda trial: (
+            trial.number != study.winner,
+            trial.outcome != "complete",
+            *(float("inf") if score is None else -score for score in (trial.fresh_score, trial.score)),
+        ),
+    )
+    rows = []
+    for trial in trials:
+        outcome = "winner" if trial.number == study.winner else trial.outcome
+        values = (_rounded(trial.values[key]) for key in keys)
+        rows.append([str(trial.number), outcome, _number(trial.score), _number(trial.fresh_score), *values])
+    return Table(["Trial", "Outcome", "Score", "On fresh seeds", *keys], rows)
+
+
+def _runs_table(runs: Sequence[tuple[str, ReportedRun]]) -> Table:
+    rows = []
+    for label, run in runs:
+        scores = (f"{f'{task} ' * (len(run.tasks) > 1)}{_number(score.value)}" for task, score in run.scores.items())
+        seconds = "" if run.seconds is None else f"{run.seconds:,.1f}"
+        steps, seed = f"{run.steps:,} of {run.budget:,}", "" if run.seed is None else str(run.seed)
+        rows.append([str(run.path), label, seed, run.status, steps, seconds, ", ".join(scores)])
+    header = ["Folder", "Group", "Seed", "Status", "Steps", "Seconds", "Score"]
+    return Table(header, rows, [not run.is_finished for _, run in runs])
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.1f}" if 10 <= abs(value) < 1e9 else f"{value + 0.0:.3g}"
+
+
+def _rounded(cell: str) -> str:
+    """Shorten a trial's value, and drop the apostrophe that guards it from spreadsheets."""
+    with suppress(ValueError):
+        return cell if float(cell).is_integer() else f"{float(cell):.5g}"
+    return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell
+
+
+def _span(counts: Iterable[int]) -> str:
+    low, *others = sorted(set(counts))
+    return f"{low:,} to {others[-1]:,}" if others else f"{low:,}"

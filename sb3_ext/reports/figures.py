@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from sb3_ext.reports.comparisons import Contender
-from sb3_ext.reports.curves import Band, Kind
-from sb3_ext.reports.groups import LONGEST_LABEL, Group
-from sb3_ext.reports.studies import Study
+from sb3_ext.reports.collection import Study
+from sb3_ext.reports.estimates import Band
+from sb3_ext.reports.groups import LONGEST_LABEL, Group, Method
+from sb3_ext.reports.runs import Kind
 from sb3_ext.runs.plot_style import BLUE, ORANGE, RED, shortened, tick_label
 
 PALETTE = (BLUE, ORANGE, "#2e9e5b", RED, "#8a5fbf", "#17a2b8", "#8c564b", "#d95fb0", "#9a9a1f", "#222222")
@@ -53,13 +53,14 @@ Colours = Mapping[str, str]  # by label. A group that has none is grey.
 
 
 def rendered(figure: Figure, format: str) -> bytes:
+    """Give the contents of a figure's file. An SVG has no date, so that a report can be repeated."""
     file = io.BytesIO()
     figure.savefig(file, format=format, dpi=120, metadata={"Date": None} if format == "svg" else None)
     return file.getvalue()
 
 
 def curves_figure(task: str, groups: Sequence[Group], kinds: Sequence[Kind], colours: Colours) -> Figure | None:
-    """A panel for each of `kinds` that some run has."""
+    """Draw a panel for each of `kinds` that some run has."""
     has = {group: {kind for run in group.runs for name, kind in run.curves if name == task} for group in groups}
     groups = [group for group in groups if has[group].intersection(kinds)]
     if not (kinds := [kind for kind in kinds if any(kind in own for own in has.values())]):
@@ -83,7 +84,7 @@ def curves_figure(task: str, groups: Sequence[Group], kinds: Sequence[Kind], col
 
 
 def stages_figure(task: str, group: Group) -> Figure | None:
-    """The share of a group's episodes that pass each stage of its instruction."""
+    """Draw the share of a group's episodes that pass each stage of its instruction."""
     labels = list(dict.fromkeys(label for run in group.runs for label in run.stages))
     if not labels:
         return None
@@ -104,7 +105,7 @@ def _ends(group: Group, task: str, kind: Kind) -> list[float]:
 
 
 def _choose_scales(axes: Axes, kind: Kind, lengths: Sequence[float]) -> None:
-    """Logarithmic where a linear scale would crush the small losses, or the groups with short budgets."""
+    """Use a log scale where a linear one would crush the small losses, or the groups with short budgets."""
     if kind is Kind.VALUE_LOSS and 0 < 20 * axes.dataLim.y0 < axes.dataLim.y1:
         axes.set_yscale("log")
         _tick_at_powers_of_ten(axes.yaxis)
@@ -145,10 +146,10 @@ def _draw_group(axes: Axes, group: Group, task: str, kind: Kind, colour: str) ->
         axes.plot(*zip(*ends, strict=True), "x", color=colour, ms=7, mew=1.6, zorder=4)
 
 
-def scores_figure(title: str, unit: str, contenders: Sequence[Contender], colours: Colours) -> Figure:
-    """Each contender's runs and interval, and in the same rows its probability of beating each of the best ten."""
-    n, n_compared = len(contenders), min(len(contenders), len(PALETTE))
-    labels = [shortened(each.label, LONGEST_LABEL) for each in contenders]
+def scores_figure(title: str, unit: str, methods: Sequence[Method], colours: Colours) -> Figure:
+    """Draw each method's runs and interval, and beside them its probability of beating each of the best ten."""
+    n, n_compared = len(methods), min(len(methods), len(PALETTE))
+    labels = [shortened(each.label, LONGEST_LABEL) for each in methods]
     if n > 1:
         labels[:n_compared] = (f"{label} ({letter})" for label, letter in zip(labels, _LETTERS, strict=False))
     row_height = 0.42 if n <= len(PALETTE) else 0.34
@@ -158,7 +159,7 @@ def scores_figure(title: str, unit: str, contenders: Sequence[Contender], colour
     axes.set(title="Interquartile mean, 95% interval and runs", xlabel=unit, ylim=(n - 0.5, -0.5))
     axes.set_yticks(range(n), labels)
     axes.grid(axis="x")
-    for row, each in enumerate(contenders):
+    for row, each in enumerate(methods):
         colour, scores = colours.get(each.label, "0.5"), np.concatenate(each.scores)
         if each.iqm.interval:
             axes.fill_betweenx([row - 0.28, row + 0.28], *each.iqm.interval, color=colour, alpha=0.25, lw=0)
@@ -169,15 +170,15 @@ def scores_figure(title: str, unit: str, contenders: Sequence[Contender], colour
                 axes.plot(scores[shown], heights[shown], marker, color=colour, ms=3.5 if marker == "o" else 7)
     if n > 1:
         matrix = _axes(figure, _WIDTH - 0.3 - max(matrix_width, 2.9), 0.7, matrix_width, row_height * n_compared)
-        _draw_probabilities(matrix, contenders[:n_compared])
+        _draw_probabilities(matrix, methods[:n_compared])
     return figure
 
 
-def _draw_probabilities(axes: Axes, contenders: Sequence[Contender]) -> None:
-    n = len(contenders)
+def _draw_probabilities(axes: Axes, methods: Sequence[Method]) -> None:
+    n = len(methods)
     values = np.full((n, n), np.nan)
     for row, column in permutations(range(n), 2):
-        values[row, column], interval = contenders[row].beats(contenders[column])
+        values[row, column], interval = methods[row].beats(methods[column])
         below = f"\n{interval[0]:.2f} to {interval[1]:.2f}" if interval and n <= 5 else ""
         axes.text(column + 0.5, row + 0.5, f"{values[row, column]:.2f}{below}", ha="center", va="center", size=8)
     axes.pcolormesh(values, cmap="RdBu", vmin=-0.6, vmax=1.6, edgecolors="white", lw=1)
@@ -188,7 +189,7 @@ def _draw_probabilities(axes: Axes, contenders: Sequence[Contender]) -> None:
 
 
 def study_figure(study: Study) -> Figure | None:
-    """Each trial's score, and for each task every trial's evaluations."""
+    """Draw each trial's score, and for each task every trial's evaluations."""
     tasks = list(dict.fromkeys(task for _, run in study.trial_runs for task in run.tasks))
     if not (tasks or study.trials):
         return None

@@ -1,42 +1,65 @@
-"""One run folder, ours or the zoo's, as a report sees it."""
+"""One run folder, ours or the zoo's, as a report sees it: its settings, its curves and its scores."""
 
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_ext.config.documents import read_document
 from sb3_ext.config.env_ids import bare_id
+from sb3_ext.config.overrides import parse_expression_keys
 from sb3_ext.errors import InputError
 from sb3_ext.language.plan import MAX_STAGES, Plan
-from sb3_ext.reports.curves import Curve, Kind
-from sb3_ext.reports.episodes import Episodes
-from sb3_ext.reports.finding import settings_folder
-from sb3_ext.reports.log_files import read_evaluations, read_metrics
-from sb3_ext.reports.settings import flat_settings, read_mapping
+from sb3_ext.reports.estimates import Curve
+from sb3_ext.reports.logs import Episodes, read_evaluations, read_metrics
 from sb3_ext.runs.metric_rows import POLICY_LOSS_KEYS, VALUE_LOSS_KEYS, is_drawable, training_return_key
 from sb3_ext.storage.run_folder import METRICS, RECORD, RunFolder
+
+
+class Kind(Enum):
+    """What a curve shows."""
+
+    TRAINING = auto()
+    TRAINING_BY_TIME = auto()
+    EVALUATION = auto()
+    VALUE_LOSS = auto()
+    POLICY_LOSS = auto()
+    Q_VALUE = auto()
+    TRUE_RETURN = auto()
+    SHAPED_RETURN = auto()
+
 
 RECENT_EPISODES = 100
 _ELAPSED, _STEP = "time/time_elapsed", "step"
 _SHAPING_KEYS = {Kind.TRUE_RETURN: "shaping/true_return", Kind.SHAPED_RETURN: "shaping/shaped_return"}
+_FLAGS_THAT_CHANGE_THE_RESULT = ("trained_agent", "preload_replay", "eval_env_kwargs")
+
+Document = dict[str, Any]  # as a JSON or YAML file has it, unchecked
 
 
 class Score(NamedTuple):
+    """A run's score on one task, and the log that it came from."""
+
     value: float
     source: str
 
 
 @dataclass
 class ReportedRun:
-    """A run without `tasks` has one, named after its env. A task's curves go by the steps of that task alone."""
+    """What a report knows of one run.
+
+    A run without `tasks` has one, named after its env. A task's curves go by the steps of that task alone.
+    """
 
     path: Path
     algo: str
     env: str
-    seed: Any
+    seed: object
     status: str
     budget: int
     settings: dict[str, str]
@@ -55,21 +78,32 @@ class ReportedRun:
 
 
 class _Description(NamedTuple):
-    record: dict[str, Any]  # as `run.json` has it
-    config: dict[str, Any]
-    flags: dict[str, Any]
+    """What a run's folder says of it, apart from its logs."""
+
+    record: Document  # as `run.json` has it
+    config: Document
+    flags: Document
 
 
 def read_run(path: Path, notes: list[str]) -> ReportedRun:
+    """Read the run in `path`. What is wrong with only a part of it is added to `notes`."""
     is_ours = (path / RECORD).is_file()
     record, config, flags = _describe_ours(path, notes) if is_ours else _describe_the_zoos(path)
     named = list(map(str, config["tasks"])) if isinstance(config.get("tasks"), list | tuple | dict) else []
-    settings = flat_settings(config | {"n_timesteps": record["n_timesteps"]}, flags)
-    algo, env, status, budget = record["algo"], bare_id(record["env"]), record["status"], record["n_timesteps"]
+    algo, env = record["algo"], bare_id(record["env"])
     if flags.get("trained_agent"):  # its steps are not all that trained it
         algo = f"{algo} (fine-tuned)".replace(") (", ", ")
-    conf_file = str(flags.get("conf_file") or "")
-    run = ReportedRun(path, algo, env, record.get("seed"), status, budget, settings, named or [env], conf_file)
+    run = ReportedRun(
+        path=path,
+        algo=algo,
+        env=env,
+        seed=record.get("seed"),
+        status=record["status"],
+        budget=record["n_timesteps"],
+        settings=_flat_settings(config | {"n_timesteps": record["n_timesteps"]}, flags),
+        tasks=named or [env],
+        conf_file=str(flags.get("conf_file") or ""),
+    )
 
     keys = [_metric_keys(task) for task in named] or [_metric_keys(None)]
     wanted = {key for of_task in keys for choices in of_task.values() for key in choices}
@@ -79,17 +113,12 @@ def read_run(path: Path, notes: list[str]) -> ReportedRun:
     logged = [curve.x.max() for curve in (*metrics.values(), *evaluations.values())]
     run.steps = int(max([_count(record.get("timesteps")), *logged]))
 
-    n_envs = _count(config.get("n_envs")) or 1
-    episodes = Episodes.read(path, n_envs, len(run.tasks), bool(config.get("asynchronous")), notes)
-    if config.get("env_wrapper"):
-        episodes = episodes.in_agent_steps(run.steps or run.budget * run.is_finished)
-    if _ELAPSED in metrics:
-        episodes = episodes.without_pauses(metrics[_ELAPSED])
+    episodes = _read_episodes(run, config, metrics.get(_ELAPSED), notes)
     if not is_ours:
         _judge_the_zoos_length(run, episodes, _count(flags.get("eval_freq")))
     run.seconds = float(episodes.seconds.max()) if len(episodes.seconds) else None
 
-    for index, task in enumerate(run.tasks):
+    for index, task in enumerate(run.tasks):  # each source of a score is better than the one before
         _add_metrics(run, task, metrics, keys[index])
         _add_training(run, task, episodes, metrics.get(_ELAPSED))
         final = partial(_of_final_evaluation, record, task if named else None)
@@ -103,23 +132,12 @@ def read_run(path: Path, notes: list[str]) -> ReportedRun:
     return run
 
 
-def _stage_labels(language: Any) -> dict[str, str]:
-    """By the key under which each stage is logged. Missions have stages too, but no words for them."""
-    if not (isinstance(language, dict) and "events" in language):
-        return {}
-    labels = [f"stage {number}" for number in range(1, MAX_STAGES + 1)]
-    if isinstance(plan := language.get("instruction"), dict):
-        with suppress(InputError):
-            labels = str(Plan.from_dict(plan)).splitlines()
-    return {f"instruction/stage_{number}": label for number, label in enumerate(labels, 1)}
-
-
 def _describe_ours(path: Path, notes: list[str]) -> _Description:
     folder = RunFolder.open(path)
     record = folder.read_record()
     record["status"] = record["status"].replace("running", "running or killed")
     try:
-        config, flags = (read_mapping(folder.settings_folder / name) for name in ("config.yml", "args.yml"))
+        config, flags = (_read_mapping(folder.settings_folder / name) for name in ("config.yml", "args.yml"))
     except InputError as error:
         notes.append(f"{error}, so its run is a group of its own")
         return _Description(record, {"unknown_config": str(path)}, {})
@@ -131,9 +149,12 @@ def _describe_ours(path: Path, notes: list[str]) -> _Description:
 
 
 def _describe_the_zoos(path: Path) -> _Description:
-    """Its config.yml has neither `-n` nor `--env-kwargs`. Its algorithms are SB3's own, so not ours of that name."""
-    folder = settings_folder(path) or path
-    config, flags = (read_mapping(folder / name) for name in ("config.yml", "args.yml"))
+    """Describe a zoo's run, whose config.yml has neither `-n` nor `--env-kwargs`.
+
+    Its algorithms are SB3's own, so they are named apart from ours.
+    """
+    folder = zoo_settings_folder(path) or path
+    config, flags = (_read_mapping(folder / name) for name in ("config.yml", "args.yml"))
     if flags.get("env_kwargs") is not None:
         config["env_kwargs"] = flags["env_kwargs"]
     record = {
@@ -146,8 +167,60 @@ def _describe_the_zoos(path: Path) -> _Description:
     return _Description(record, config, flags)
 
 
+def zoo_settings_folder(run: Path) -> Path | None:
+    """Find the folder with the `args.yml` of a zoo's run. Its name is the env's."""
+    return next((path.parent for path in sorted(run.glob("*/args.yml"))), None)
+
+
+def _read_mapping(path: Path) -> Document:
+    data = read_document(path, stored=True).data if path.is_file() else None
+    if not isinstance(data, dict):
+        raise InputError(f"{path} is missing or damaged")
+    return data
+
+
+def _flat_settings(config: Mapping[str, object], flags: Mapping[str, object]) -> dict[str, str]:
+    """Write a config as text by dotted key, in which two ways of writing the same value are the same."""
+    settings = {key: flags[key] for key in _FLAGS_THAT_CHANGE_THE_RESULT if flags.get(key)}
+    for key, value in config.items():
+        settings[key] = value
+        with suppress(InputError):  # an expression that only `eval` could read is compared as its text
+            settings |= parse_expression_keys({key: value})
+    return dict(_flattened("", settings))
+
+
+def _flattened(prefix: str, settings: Mapping[str, object]) -> Iterator[tuple[str, str]]:
+    for name, value in settings.items():
+        key = prefix[:-1] if name == "type" and prefix else f"{prefix}{name}"  # `polyak` is `{type: polyak}`
+        if isinstance(value, dict):
+            yield from _flattened(f"{key}.", value) if value or not prefix else [(key, "{}")]
+        elif value is not None or key != "env_kwargs":
+            yield key, _as_text(value)
+
+
+def _as_text(value: object) -> str:
+    match value:
+        case bool() | None:
+            return {True: "true", False: "false", None: "null"}[value]
+        case float() if value.is_integer() and abs(value) < 1e15:
+            return str(int(value))
+        case list() | tuple():
+            return f"[{', '.join(map(_as_text, value))}]"
+        case dict():
+            return f"{{{', '.join(sorted(f'{key}: {_as_text(item)}' for key, item in value.items()))}}}"
+    return str(value)
+
+
+def _read_episodes(run: ReportedRun, config: Document, elapsed: Curve | None, notes: list[str]) -> Episodes:
+    n_envs = _count(config.get("n_envs")) or 1
+    episodes = Episodes.read(run.path, n_envs, len(run.tasks), bool(config.get("asynchronous")), notes)
+    if config.get("env_wrapper"):
+        episodes = episodes.in_agent_steps(run.steps or run.budget * run.is_finished)
+    return episodes if elapsed is None else episodes.without_pauses(elapsed)
+
+
 def _judge_the_zoos_length(run: ReportedRun, episodes: Episodes, eval_freq: int) -> None:
-    """The zoo records no end, and saves the final model after Ctrl-C too. Its logs set a limit on how far it got."""
+    """Tell from its logs how far a zoo's run got. The zoo records no end, and saves a model after Ctrl-C too."""
     limits = [episodes.last_step + 2 * episodes.longest] if episodes.longest else []
     limits += [run.steps + eval_freq] if run.steps and eval_freq else []
     if run.is_finished and limits and max(limits) < run.budget:
@@ -155,12 +228,8 @@ def _judge_the_zoos_length(run: ReportedRun, episodes: Episodes, eval_freq: int)
     run.steps = max(run.steps, int(episodes.last_step), run.budget * run.is_finished)
 
 
-def _count(value: Any) -> int:
-    return max(int(value), 0) if is_drawable(value) else 0
-
-
 def _metric_keys(task: str | None) -> dict[Kind, tuple[str, ...]]:
-    """For each kind of curve, the first of these keys that was logged."""
+    """List for each kind of curve the keys that may hold it, the best first."""
     own = () if task is None else (f"task/{task}/",)
     return {
         Kind.TRAINING: (training_return_key(task),),  # for where the monitor files have nothing
@@ -168,6 +237,17 @@ def _metric_keys(task: str | None) -> dict[Kind, tuple[str, ...]]:
         Kind.POLICY_LOSS: POLICY_LOSS_KEYS,
         Kind.Q_VALUE: (*(f"{prefix}q_mean" for prefix in own), "train/q_mean"),
     }
+
+
+def _stage_labels(language: object) -> dict[str, str]:
+    """Name each stage, by the key under which it is logged. Missions have stages too, but no words for them."""
+    if not (isinstance(language, dict) and "events" in language):
+        return {}
+    labels = [f"stage {number}" for number in range(1, MAX_STAGES + 1)]
+    if isinstance(plan := language.get("instruction"), dict):
+        with suppress(InputError):
+            labels = str(Plan.from_dict(plan)).splitlines()
+    return {f"instruction/stage_{number}": label for number, label in enumerate(labels, 1)}
 
 
 def _add_metrics(run: ReportedRun, task: str, metrics: dict[str, Curve], keys: dict[Kind, tuple[str, ...]]) -> None:
@@ -202,8 +282,12 @@ def _add_evaluations(run: ReportedRun, task: str, periodic: Curve | None, final:
         run.scores[task] = Score(float(returns[-1]), "last evaluation" if final is None else "final evaluation")
 
 
-def _of_final_evaluation(record: dict[str, Any], task: str | None, name: str) -> float | None:
+def _of_final_evaluation(record: Document, task: str | None, name: str) -> float | None:
     value = record
     for key in ("final_evaluation", *(() if task is None else ("tasks", task)), name):
         value = value.get(key, {}) if isinstance(value, dict) else {}
     return value if is_drawable(value) else None
+
+
+def _count(value: object) -> int:
+    return max(int(value), 0) if is_drawable(value) else 0

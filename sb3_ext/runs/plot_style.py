@@ -36,6 +36,8 @@ def tick_label(value: float, _position: float | None = None) -> str:
 
 def printable(text: str) -> str:
     """Put `text` on one line, without the characters that steer a terminal or that XML forbids."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else " " if c.isspace() else "\N{REPLACEMENT CHARACTER}" for c in text)
 
 

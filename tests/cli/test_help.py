@@ -30,7 +30,7 @@ def test_help_imports_nothing_heavy():
 
 def test_a_report_imports_no_torch(tmp_path):
     imported = imported_by("report", Path(__file__).parents[1] / "runs" / "format_1", "--out", tmp_path)
-    assert imported & HEAVY == {"matplotlib"}
+    assert imported & HEAVY == {"matplotlib", "scipy"}
 
 
 @pytest.mark.parametrize("command", [build_parser(), *commands(build_parser())], ids=lambda command: command.prog)

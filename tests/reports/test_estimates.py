@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import mannwhitneyu, trim_mean
 
-from sb3_ext.reports.curves import BINS, Band, Curve
-from sb3_ext.reports.estimates import iqm, pointwise_iqm, probability_of_improvement
+from sb3_ext.reports.estimates import BINS, Band, Curve, iqm, pointwise_iqm, probability_of_improvement
 from sb3_ext.runs.aggregates import interquartile_mean
 
 scores = st.lists(st.integers(-20, 20).map(float), min_size=1, max_size=9)

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 import sb3_ext
 from sb3_ext.cli import main
-from sb3_ext.reports import figures, studies
+from sb3_ext.reports import collection, figures
 from sb3_ext.reports.collection import collect
 from sb3_ext.tuning import identity, tune
 from tests.reports.folders import Page, write_metrics, write_run, write_zoo_run
@@ -141,7 +141,7 @@ def test_a_study_shows_its_trials_and_compares_only_its_finalists(logs, tmp_path
     trials = cells(page.tables[f"Study {name}"], "Outcome", "On fresh seeds", "env_kwargs.pay")
     assert trials[0] == ("winner", score, f"{winner.trial.params['env_kwargs.pay']:.5g}") and len(trials) == 3
     assert len(page.tables["Runs"]) == 5
-    assert studies.NEWEST_FORMAT == identity.FORMAT
+    assert collection.NEWEST_FORMAT == identity.FORMAT
 
     (result.folder / "trials.csv").unlink()  # as while its first command runs
     (result.folder / "study.json").write_text(json.dumps({"format": 1, "name": name}))

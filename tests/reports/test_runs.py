@@ -5,8 +5,7 @@ import pytest
 
 from sb3_ext.config import load_config
 from sb3_ext.reports.collection import collect
-from sb3_ext.reports.curves import Kind
-from sb3_ext.reports.runs import read_run
+from sb3_ext.reports.runs import Kind, read_run
 from sb3_ext.runs.run import Run
 from tests.reports.folders import write_metrics, write_monitor, write_run, write_zoo_run
 
