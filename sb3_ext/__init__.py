@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from stable_baselines3 import A2C as A2C
     from stable_baselines3 import HerReplayBuffer as HerReplayBuffer
 
-    from sb3_ext.algorithms.ddpg import DDPG as DDPG
     from sb3_ext.algorithms.dqn import DQN as DQN
     from sb3_ext.algorithms.multihead_dqn import MultiHeadDQN as MultiHeadDQN
     from sb3_ext.algorithms.ppo import PPO as PPO
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from sb3_ext.algorithms.presets import Rainbow as Rainbow
     from sb3_ext.algorithms.sac import SAC as SAC
     from sb3_ext.algorithms.sarsa import SARSA as SARSA
+    from sb3_ext.algorithms.td3 import DDPG as DDPG
     from sb3_ext.algorithms.td3 import TD3 as TD3
     from sb3_ext.callbacks.checkpoints import Checkpointer as Checkpointer
     from sb3_ext.callbacks.checkpoints import Interrupted as Interrupted
@@ -69,7 +69,7 @@ _EXPORTS = {
     "BootstrappedDQN": "sb3_ext.algorithms.presets",
     "MultiHeadDQN": "sb3_ext.algorithms.multihead_dqn",
     "SARSA": "sb3_ext.algorithms.sarsa",
-    "DDPG": "sb3_ext.algorithms.ddpg",
+    "DDPG": "sb3_ext.algorithms.td3",
     "TD3": "sb3_ext.algorithms.td3",
     "SAC": "sb3_ext.algorithms.sac",
     "PPO": "sb3_ext.algorithms.ppo",

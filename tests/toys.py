@@ -89,3 +89,9 @@ class OnStep(BaseCallback):
     def _on_step(self):
         self.function(self)
         return True
+
+
+def learn_from(model, batch):
+    """Have a model of the DQN family make its updates on this batch."""
+    learner = model._learners.for_training()
+    model._learn_from(learner, [learner.prepare(batch)])

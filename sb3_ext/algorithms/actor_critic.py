@@ -10,21 +10,17 @@ from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.common.utils import update_learning_rate
-from torch import Tensor, nn
+from torch import nn
 
 from sb3_ext.algorithms.extension import sb3_arguments
 from sb3_ext.algorithms.off_policy import OffPolicyExtension
 from sb3_ext.algorithms.options import ActorCriticOptions
-from sb3_ext.algorithms.target_networks import TargetNetworks
-from sb3_ext.engine.measured_steps import MeasuredSteps
+from sb3_ext.learners.actor_critic import ActorCriticLearner
+from sb3_ext.learners.replay import ReplaySource
 from sb3_ext.policies.actor_critic import with_batch_norm_actor
-from sb3_ext.replay.batch import Batch
-from sb3_ext.rules.backups import mean_of
-from sb3_ext.rules.losses import critic_loss, td_errors
+from sb3_ext.policies.prediction import State
 from sb3_ext.rules.schedules import ScheduleSpec
-from sb3_ext.rules.target_updates import TargetUpdater, copy_network, weight_distance
-
-State = tuple[np.ndarray, ...] | None
+from sb3_ext.rules.target_updates import TargetNetworks, TargetUpdater, copy_network, weight_distance
 
 
 class ActorCritic(OffPolicyExtension):
@@ -45,7 +41,8 @@ class ActorCritic(OffPolicyExtension):
     """
 
     options_class: ClassVar[type[ActorCriticOptions]] = ActorCriticOptions
-    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_options", "_steps")
+    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_options",)
+    _parts = ("_replay", "_learner")
 
     action_space: spaces.Box
     actor: Any
@@ -84,7 +81,14 @@ class ActorCritic(OffPolicyExtension):
             super()._setup_model()
         self._setup_targets()
         self._set_own_learning_rates()
-        self._steps = MeasuredSteps()
+        self._setup_parts()
+
+    def _setup_parts(self) -> None:
+        self._replay = ReplaySource(self)
+        self._learner = self._make_learner()
+
+    def _make_learner(self) -> ActorCriticLearner:
+        raise NotImplementedError
 
     def _setup_targets(self) -> None:
         updates = self._options.target_updates
@@ -107,10 +111,6 @@ class ActorCritic(OffPolicyExtension):
         updater = self.target_networks.updaters.get(name)
         return updater.networks() if updater else [self._target(name)]
 
-    def _target_q_values(self, observations: Any, actions: Tensor) -> Tensor:
-        """[batch, critics]."""
-        return mean_of([torch.cat(net(observations, actions), dim=1) for net in self._bootstrap_networks("critic")])
-
     def _optimizers(self) -> list[torch.optim.Optimizer]:
         return [self.actor.optimizer, self.critic.optimizer]
 
@@ -132,35 +132,19 @@ class ActorCritic(OffPolicyExtension):
         for step in range(gradient_steps):
             if step == 0 or may_follow_updates:
                 self._update_learning_rate(self._optimizers())
-            batch = self._draw(batch_size).to(self.device)
-            with_actor = (self._n_updates + 1) % self.policy_delay == 0
-            self._learn_from(batch, with_actor)
+            batch = self._replay.draw(batch_size).to(self.device)
+            self._learner.update(batch, with_actor=(self._n_updates + 1) % self.policy_delay == 0)
             self._n_updates += 1
             if self.target_update is None:
                 self._update_targets_as_sb3(step)
             self.target_networks.advance("gradient_steps")
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, mean in self._steps.take_means().items():
+        for name, mean in self._learner.steps.take_means().items():
             self.logger.record(f"train/{name}", mean)
-
-    def _learn_from(self, batch: Batch, with_actor: bool) -> None:
-        raise NotImplementedError
 
     def _update_targets_as_sb3(self, step: int) -> None:
         """`step` counts within one call of `train`."""
         raise NotImplementedError
-
-    def _step_critic(self, batch: Batch, next_values: Tensor, loss_scale: float = 1.0) -> None:
-        q_values = torch.cat(self.critic(batch.observations, batch.actions), dim=1)
-        errors = td_errors(q_values, batch.rewards, (1 - batch.terminals) * batch.discounts, next_values)
-        loss = loss_scale * critic_loss(errors, batch.weights)
-        self._steps.step("critic", self.critic.optimizer, loss, self.critic_max_grad_norm)
-        if self._wants_errors(batch):
-            self._update_priorities(batch, errors.detach().abs().mean(dim=1).cpu().numpy())
-
-    def _step_actor(self, values: Tensor) -> None:
-        """Climb `values`, those of the actor's own actions."""
-        self._steps.step("actor", self.actor.optimizer, -values.mean(), self.actor_max_grad_norm)
 
     def _on_step(self) -> None:
         self.target_networks.advance("env_steps", self.n_envs)

@@ -18,7 +18,6 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.algorithms.options import Options
 from sb3_ext.envs.lean import wrap_env
 from sb3_ext.errors import InputError
-from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.schedules import Clocks, ScheduleSpec, parse_schedule
 from sb3_ext.storage.files import saving_to
 from sb3_ext.storage.model_zip import TARGET_COUNTERS
@@ -80,6 +79,7 @@ class Extension(BaseAlgorithm):
 
     options_class: ClassVar[type[Options]] = Options
     _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_given", "lr_schedule", "schedule_horizon")
+    _parts: ClassVar[tuple[str, ...]] = ()  # what `_setup_parts` makes
     _given: frozenset[str] = frozenset()
     schedule_horizon: int | None = None  # the steps over which schedules run, if not the budget of `learn`
 
@@ -139,9 +139,16 @@ class Extension(BaseAlgorithm):
         finally:
             vars(self).update(own)
 
-    def _overridden(self, *methods: str) -> list[str]:
-        """Those of `methods` that the user has replaced, in a subclass or on this object."""
-        return [name for name in methods if is_replaced(self, name)]
+    def _setup_parts(self) -> None:
+        """Make the learner and the collector. They work on this model's memory, so a copy of it makes its own."""
+
+    def __getstate__(self) -> State:
+        return {name: value for name, value in vars(self).items() if name not in self._parts}
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(state)
+        if "policy" in state:
+            self._setup_parts()
 
     def state_dict(self) -> State:
         """What a checkpoint needs beside the weights, the buffer, the public options and SB3's own attributes."""
@@ -152,7 +159,7 @@ class Extension(BaseAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         rebuilt = [name for cls in type(self).__mro__ for name in vars(cls).get("_rebuilt_on_load", ())]
-        return [*super()._excluded_save_params(), *rebuilt]
+        return [*super()._excluded_save_params(), *rebuilt, *self._parts]
 
     @classmethod
     def load(

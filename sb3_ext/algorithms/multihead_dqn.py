@@ -7,17 +7,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_ext.algorithms.diagnostics import NOT_ON_SCREEN, action_keys
 from sb3_ext.algorithms.dqn import DQN
-from sb3_ext.algorithms.dqn_diagnostics import NOT_ON_SCREEN, default_action_names
 from sb3_ext.algorithms.options import Layout, MultiHeadDQNOptions
+from sb3_ext.envs.observations import Info
 from sb3_ext.envs.task_normalize import TaskNormalize
 from sb3_ext.envs.tasks import Task, TaskSet, tasks_in_turn
 from sb3_ext.errors import InputError
 from sb3_ext.networks.q_network import Architecture, TaskShape
 from sb3_ext.policies.dqn import CnnPolicy, DQNPolicy, MultiInputPolicy
 from sb3_ext.policies.prediction import TaskAgent
+from sb3_ext.replay.storage import Observations
 from sb3_ext.storage.snapshots import State
 
 _LONGEST_KEY_ON_SCREEN = 33  # SB3's table cuts longer ones, and fails if two are then alike
@@ -87,11 +90,11 @@ class MultiHeadDQN(DQN):
                 "VecNormalize pools the tasks' statistics; sb3_ext.TaskNormalize keeps them apart", stacklevel=2
             )
 
-    def _check_tasks(self, env: Any) -> None:
+    def _check_tasks(self, env: VecEnv) -> None:
         if (names := TaskSet.of(env).names) != self.task_names:
             raise InputError(f"the model's tasks are {self.task_names}, but the env's are {names}")
 
-    def set_env(self, env: Any, force_reset: bool = True) -> None:
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self._check_tasks(self._wrap_env(env))
         super().set_env(env, force_reset)
 
@@ -100,36 +103,36 @@ class MultiHeadDQN(DQN):
         shapes = [TaskShape(t.name, None if images else t.n_features, int(t.action_space.n)) for t in self.tasks]
         return replace(super()._architecture(), tasks=tuple(shapes), joint=self.layout == "joint")
 
-    def _buffer_options(self) -> dict[str, Any]:
-        return super()._buffer_options() | {"env_tasks": self._env_tasks, "joint": self.layout == "joint"}
+    def _buffer_options(self, n_envs: int) -> dict[str, Any]:
+        env_tasks = np.resize(self._env_tasks, n_envs)  # a loaded buffer may have another number of envs
+        return super()._buffer_options(n_envs) | {"env_tasks": env_tasks, "joint": self.layout == "joint"}
 
-    def _env_has_masks(self) -> bool:
-        return self.env is not None and any(task.has_masks for task in TaskSet.of(self.env).tasks)
+    @property
+    def _replay_tasks(self) -> list[str]:
+        return self.task_names
 
-    def _name_actions(self) -> list[list[str]]:
-        keys = []
-        for slot, name in enumerate(self.task_names):
-            numbered, meanings = default_action_names(self._explorer.exists[slot]), self._action_meanings(slot)
-            keys.append(
-                [f"task/{name}/actions/{n}" for n in (meanings if len(meanings) == len(numbered) else numbered)]
-            )
-        return keys
+    def _has_masks(self, env: VecEnv) -> bool:
+        return any(task.has_masks for task in TaskSet.of(env).tasks)
 
-    def _envs_like(self, observations: Any) -> np.ndarray:
-        tasks, in_turn = self._task_set.task_indices(observations), super()._envs_like(observations)
-        if (tasks == in_turn % len(self.tasks)).all() and len(tasks) % len(self.tasks) == 0:
-            return in_turn
+    def _action_keys(self) -> list[list[str]]:
+        exists, slots = self._behaviour.explorer.exists, self._first_envs(np.arange(len(self.tasks))).tolist()
+        return [
+            action_keys(f"task/{name}/actions", exists[slot], self.env, slot)
+            for name, slot in zip(self.task_names, slots, strict=True)
+        ]
+
+    def _first_envs(self, tasks: np.ndarray) -> np.ndarray:
+        """For each of `tasks`, the first env that plays it."""
+        return (self._env_tasks == tasks[:, None]).argmax(axis=1)
+
+    def _envs_like(self, observations: Observations) -> np.ndarray:
+        tasks, in_order = self._task_set.task_indices(observations), super()._envs_like(observations)
+        is_whole = len(tasks) == self.n_envs or len(tasks) % len(self.tasks) == 0
+        if is_whole and (tasks == self._env_tasks[in_order]).all():
+            return in_order
         if self.layout == "joint":
             raise InputError(f"the joint layout needs one observation of each task, in the order {self.task_names}")
-        return tasks
-
-    def _q_values(self, observations: Any, explores: bool) -> np.ndarray:
-        if self.layout == "joint" or self._acting_engine().name == "torch":
-            return super()._q_values(observations, explores)
-        # The fused engine goes by position and not by tag, so each row is offered to every task.
-        tasks = self._task_set.task_indices(observations)
-        q_values = super()._q_values(observations.repeat(len(self.tasks), axis=0), explores)
-        return q_values[np.arange(len(tasks)) * len(self.tasks) + tasks]
+        return self._first_envs(tasks)
 
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any
@@ -147,11 +150,11 @@ class MultiHeadDQN(DQN):
             step = (*others, infos)
         super()._store_transition(*step)
 
-    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+    def _update_info_buffer(self, infos: list[Info], dones: np.ndarray | None = None) -> None:
         super()._update_info_buffer(infos, dones)
         for slot, info in enumerate(infos):
             if episode := info.get("episode"):
-                name = self.task_names[slot % len(self.task_names)]
+                name = self.task_names[self._env_tasks[slot]]
                 self._task_episodes[name].append((float(episode["r"]), int(episode["l"])))
 
     def state_dict(self) -> State:
@@ -163,9 +166,9 @@ class MultiHeadDQN(DQN):
 
     def _record_diagnostics(self) -> None:
         super()._record_diagnostics()
-        explorer, record = self._explorer, self.logger.record
+        explorer, record = self._behaviour.explorer, self.logger.record
         for task, name in enumerate(self.task_names):
-            envs = slice(task, None, len(self.tasks))
+            envs = explorer.env_tasks == task
             record(f"task/{name}/exploration_rate", float(explorer.epsilons[envs].mean()), exclude=NOT_ON_SCREEN)
             if explorer.temperatures.any():
                 record(f"task/{name}/temperature", float(explorer.temperatures[envs].mean()), exclude=NOT_ON_SCREEN)

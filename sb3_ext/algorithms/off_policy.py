@@ -1,32 +1,35 @@
-"""What our off-policy algorithms share: the one replay buffer, and target networks under a rule."""
+"""What our off-policy algorithms share: the one replay buffer and its files, and target networks under a rule."""
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from stable_baselines3.common import buffers
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_ext.algorithms.extension import read_parameters
+from sb3_ext.algorithms.extension import Extension, read_parameters
 from sb3_ext.algorithms.options import SB3_BUFFERS, is_our_buffer
-from sb3_ext.algorithms.replay_files import ReplayFiles
-from sb3_ext.algorithms.target_networks import TargetNetworks
+from sb3_ext.errors import InputError
 from sb3_ext.processes.ranks import refuse_ranks
-from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer, refill
 from sb3_ext.replay.samplers import Sampler, parse_replay
-from sb3_ext.rules.overrides import is_replaced
-from sb3_ext.rules.validation import Choice
+from sb3_ext.rules.target_updates import TargetNetworks
+from sb3_ext.rules.validation import Choice, Count, validated
+from sb3_ext.storage.files import saving_to
+from sb3_ext.storage.snapshots import State
+from sb3_ext.storage.state import separate_randomness
 
 
-class OffPolicyExtension(ReplayFiles):
+class OffPolicyExtension(Extension, OffPolicyAlgorithm):
+    """Gives an off-policy algorithm our replay buffer and its files, and saves its target rules."""
+
     _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("target_networks",)
 
     target_update: Choice | None
@@ -34,15 +37,13 @@ class OffPolicyExtension(ReplayFiles):
     replay: Choice
     target_networks: TargetNetworks
     warm_up_with_policy = False  # before `learning_starts`, explore with the policy and not at random
-
-    def _make_sampler(self) -> Sampler:
-        return parse_replay(self.replay)[0]
+    _warm_up_preloaded = 0  # what preloading has taken off `learning_starts`
 
     @property
     def _has_our_buffer(self) -> bool:
         return is_our_buffer(self.replay_buffer_class)
 
-    def _buffer_options(self) -> dict[str, Any]:
+    def _buffer_options(self, n_envs: int) -> dict[str, Any]:
         options = {"n_steps": self.n_steps, "gamma": self.gamma, **self.replay_buffer_kwargs}
         if self.n_steps > 1:
             options["n_steps"] = self.n_steps
@@ -55,9 +56,7 @@ class OffPolicyExtension(ReplayFiles):
         chosen = self.replay_buffer_class
         buffer_class = chosen if chosen is not None and issubclass(chosen, ReplayBuffer) else ReplayBuffer
         spaces = self.observation_space, self.action_space
-        options = self._buffer_options()
-        if "env_tasks" in options:  # a loaded buffer may have another number of envs
-            options["env_tasks"] = np.resize(options["env_tasks"], n_envs)
+        options = self._buffer_options(n_envs)
         return buffer_class(size, *spaces, self.device, n_envs, self.optimize_memory_usage, **options)
 
     @contextmanager
@@ -70,39 +69,6 @@ class OffPolicyExtension(ReplayFiles):
             self.replay_buffer = self._make_buffer(self.buffer_size, self.n_envs)
         with self._showing_sb3(replay_buffer_class=ReplayBuffer, n_steps=1):
             yield
-
-    def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
-        """As SB3's, so it unpickles: load only files that you trust. The transitions take this model's options."""
-        super().load_replay_buffer(path, truncate_last_traj)
-        self._adopt_replay_buffer()
-
-    def _adopt_replay_buffer(self) -> None:
-        stored = self.replay_buffer
-        if stored is not None and self._has_our_buffer and type(stored) in (*SB3_BUFFERS, ReplayBuffer):
-            buffer = self._make_buffer(stored.buffer_size * stored.n_envs, stored.n_envs)
-            refill(buffer, stored)
-            self.replay_buffer = buffer
-        elif not isinstance(stored, HerReplayBuffer | ReplayBuffer) and self._make_sampler() != Sampler():
-            warnings.warn(f"the loaded {type(stored).__name__} samples in its own way, not by `replay`", stacklevel=3)
-
-    def _draw(self, batch_size: int) -> Batch:
-        buffer: Any = self.replay_buffer
-        if not isinstance(buffer, ReplayBuffer) or is_replaced(buffer, "sample") or is_replaced(buffer, "_get_samples"):
-            return Batch.from_samples(buffer.sample(batch_size, env=self._vec_normalize_env), self.gamma)
-        self._share_gamma()
-        return buffer.draw(batch_size, self._vec_normalize_env, self._clocks())
-
-    def _share_gamma(self) -> None:
-        """A callback may have changed it."""
-        buffer: Any = self.replay_buffer
-        if buffer.gamma != self.gamma and "gamma" not in self.replay_buffer_kwargs:
-            buffer.gamma = float(self.gamma)
-
-    def _wants_errors(self, batch: Batch) -> bool:
-        return batch.indices is not None and type(self.replay_buffer.sampler) is not Sampler  # type: ignore[union-attr]
-
-    def _update_priorities(self, batch: Batch, errors: np.ndarray) -> None:
-        self.replay_buffer.update_priorities(batch.indices, errors)  # type: ignore[union-attr]
 
     def _setup_learn(
         self,
@@ -141,3 +107,80 @@ class OffPolicyExtension(ReplayFiles):
         if self.target_networks.updaters and (state or "policy" in parameters):
             parameters["target_networks"] = state  # last, since it may start from the policy's new weights
         super().set_parameters(parameters, exact_match, device)
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"warm_up_preloaded": self._warm_up_preloaded}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._warm_up_preloaded = state["warm_up_preloaded"]
+
+    def save(self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """A saved model has no buffer, so it has the whole of its warm-up again."""
+        if not self._warm_up_preloaded:
+            return super().save(path, exclude, include)
+        with self._showing_sb3(learning_starts=self.learning_starts + self._warm_up_preloaded, _warm_up_preloaded=0):
+            return super().save(path, exclude, include)
+
+    # The replay buffer's files
+
+    def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
+        """As SB3's, so it unpickles: load only files that you trust. The transitions take this model's options."""
+        super().load_replay_buffer(path, truncate_last_traj)
+        self._adopt_replay_buffer()
+
+    def _adopt_replay_buffer(self) -> None:
+        stored = self.replay_buffer
+        if stored is not None and self._has_our_buffer and type(stored) in (*SB3_BUFFERS, ReplayBuffer):
+            buffer = self._make_buffer(stored.buffer_size * stored.n_envs, stored.n_envs)
+            refill(buffer, stored)
+            self.replay_buffer = buffer
+        elif not isinstance(stored, HerReplayBuffer | ReplayBuffer) and parse_replay(self.replay)[0] != Sampler():
+            warnings.warn(f"the loaded {type(stored).__name__} samples in its own way, not by `replay`", stacklevel=3)
+
+    def save_replay_buffer(self, path: str | Path | io.BufferedIOBase) -> None:
+        """As SB3's, but a failure leaves an existing file as it was."""
+        with saving_to(path, ".pkl") as file:
+            super().save_replay_buffer(file)
+
+    def dump_replay(self, path: str | Path) -> int:
+        """Write the replay buffer's transitions to an HDF5 file, and return their number."""
+        from sb3_ext.replay.disk import dump
+
+        return dump(self._built_in_buffer(), path, self._replay_tasks)
+
+    def preload_replay(self, path: str | Path) -> int:
+        """Add as many of a file's newest transitions as fit, and return their number. They count toward warm-up.
+
+        Nothing in the file is executed. If it is refused, the buffer is unchanged.
+        """
+        from sb3_ext.replay.disk import preload
+
+        if "next_policy" in self._built_in_buffer().columns:
+            raise InputError(f"{type(self).__name__} is on-policy: it cannot learn from preloaded transitions")
+        count = preload(self._built_in_buffer(), path, self._replay_tasks)
+        counted = min(count, self.learning_starts)
+        self.learning_starts -= counted
+        self._warm_up_preloaded += counted
+        return count
+
+    def save_batch_sheet(self, path: str | Path, batch_size: int = 16) -> None:
+        """Draw a batch as the network gets it, and save it as a PNG. Training goes on as it would have without."""
+        from sb3_ext.replay.batch_figure import save_batch_figure
+
+        if self.replay_buffer is None or not self.replay_buffer.size():
+            raise InputError("there is no batch to show, since the replay buffer is empty")
+        with separate_randomness(None):
+            samples = self.replay_buffer.sample(validated("batch_size", Count, batch_size), self._vec_normalize_env)
+        save_batch_figure(samples, path)
+
+    @property
+    def _replay_tasks(self) -> list[str]:
+        """The names by which a file tells tasks apart."""
+        return []
+
+    def _built_in_buffer(self) -> ReplayBuffer:
+        if not isinstance(self.replay_buffer, ReplayBuffer):
+            kind = type(self.replay_buffer).__name__
+            raise InputError(f"replay files need the built-in buffer, not a {kind}. Use save_replay_buffer for that.")
+        return self.replay_buffer

@@ -14,9 +14,10 @@ from pydantic import BeforeValidator, SkipValidation
 from stable_baselines3.common import buffers
 
 from sb3_ext.errors import AssertedOptionError, OptionError, asserted_by_sb3, did_you_mean
+from sb3_ext.learners.base import Engine
 from sb3_ext.networks.q_network import Architecture
-from sb3_ext.parallel.modes import ActorsMode, Mode, parse_mode
 from sb3_ext.policies.explorer import scheduled_values
+from sb3_ext.processes.modes import ActorsMode, Mode, parse_mode
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.replay.samplers import Sampler, parse_replay
 from sb3_ext.rules.distributions import DISTRIBUTIONS, Categorical, Quantile, ValueDistribution
@@ -38,7 +39,6 @@ from sb3_ext.rules.validation import (
     validated,
 )
 
-Engine = Literal["auto", "torch", "fused"]
 Layout = Literal["separate", "joint"]
 SearchRange = list[object] | dict[str, object]  # as a line of a `search` block has it
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import stable_baselines3 as sb3
@@ -16,21 +16,22 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.algorithms.engine_choice import EngineChoice
-from sb3_ext.algorithms.extension import ModelSchedule, read_parameters, sb3_arguments
-from sb3_ext.algorithms.options import Engine, PPOOptions
-from sb3_ext.algorithms.ppo_rollouts import collect_fused
-from sb3_ext.engine.fused_ppo import FusedPPOEngine
+from sb3_ext.algorithms.extension import Extension, ModelSchedule, read_parameters, sb3_arguments
+from sb3_ext.algorithms.options import PPOOptions
+from sb3_ext.collectors.callbacks import needed_checks
+from sb3_ext.collectors.on_policy import OnPolicyModel, RolloutCollector
 from sb3_ext.engine.optimizing import non_finite
-from sb3_ext.engine.torch_ppo import MEASURES, PPOObjective, TorchPPOEngine
 from sb3_ext.errors import OptionError
+from sb3_ext.learners.base import Engine, LearnerChoice
+from sb3_ext.learners.fused_ppo import FusedPPOLearner
+from sb3_ext.learners.ppo import MEASURES, PPOLearner, PPOObjective, TorchPPOLearner
 from sb3_ext.processes.ranks import Ranks, is_first_rank, join_ranks, own_rank
 from sb3_ext.rules.schedules import ScheduleSpec
 
 _CRITIC_MODULES = ("mlp_extractor.value_net.", "value_net.", "vf_features_extractor.")
 
 
-class PPO(EngineChoice, sb3.PPO):
+class PPO(Extension, sb3.PPO):
     """Takes every argument of SB3's PPO, with its meaning.
 
     `load` unpickles, as SB3's does; `sb3_ext.load` reads a file that you do not trust.
@@ -43,8 +44,9 @@ class PPO(EngineChoice, sb3.PPO):
 
     options_class = PPOOptions
     _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_rate_schedules",)
-    _fused_methods = ("train", "collect_rollouts")
+    _parts = ("_learners", "_collector")
 
+    engine: Engine
     actor_learning_rate: ScheduleSpec | None
     critic_learning_rate: ScheduleSpec | None
 
@@ -96,7 +98,21 @@ class PPO(EngineChoice, sb3.PPO):
         self._rate_schedules: list[ModelSchedule | None] = []  # None: `lr_schedule`
         if self.actor_learning_rate is not None or self.critic_learning_rate is not None:
             self._split_optimizer()
-        self._choose_engine()
+        self._setup_parts()
+
+    def _setup_parts(self) -> None:
+        self._learners = LearnerChoice[PPOLearner](self, ("train", "collect_rollouts"))
+        self._collector = RolloutCollector(cast(OnPolicyModel, self), self._learners)  # fused, it has arrays
+
+    def _make_learner(self, fused: bool) -> PPOLearner:
+        return FusedPPOLearner(self.policy, self.rollout_buffer) if fused else TorchPPOLearner(self.policy)
+
+    def _learner_parts(self) -> tuple[object, ...]:
+        return self.policy, self.rollout_buffer
+
+    @property
+    def active_engine(self) -> str:
+        return self._learners.for_training().engine
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Under `torchrun`, the ranks' envs get the seeds that they would have side by side in one VecEnv."""
@@ -122,7 +138,7 @@ class PPO(EngineChoice, sb3.PPO):
         ]
         policy.optimizer = policy.optimizer_class(by_part, **policy.optimizer_kwargs)
 
-    def _update_learning_rate(self, optimizers: Any) -> None:
+    def _update_learning_rate(self, optimizers: list[torch.optim.Optimizer] | torch.optim.Optimizer) -> None:
         if not self._rate_schedules:
             return super()._update_learning_rate(optimizers)
         groups = self.policy.optimizer.param_groups
@@ -163,42 +179,29 @@ class PPO(EngineChoice, sb3.PPO):
         with ExitStack() as contexts:
             if ranks := join_ranks():
                 callback, progress_bar = contexts.enter_context(ranks.learning(self, callback, progress_bar)), False
-            contexts.enter_context(self._learning(has_callbacks=callback is not None or progress_bar))
+            contexts.enter_context(self._learners.learning())
             return super().learn(
                 total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
             )
 
-    def _engine_parts(self) -> tuple[Any, ...]:
-        return self.policy, self.rollout_buffer
-
-    def _fused_engine(self) -> FusedPPOEngine:
-        return FusedPPOEngine(self.policy, self.rollout_buffer)
-
-    def _torch_engine(self) -> TorchPPOEngine:
-        return TorchPPOEngine(self.policy)
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._learners.review()
+        total_timesteps, callback = super()._setup_learn(*args, **kwargs)
+        self._learners.start(callback, needed_checks(self, callback))
+        return total_timesteps, callback
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
         if self.active_engine == "torch" or rollout_buffer is not self.rollout_buffer:
             return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
-        return collect_fused(self, env, callback, rollout_buffer, n_rollout_steps)
-
-    def _act(self, observations: np.ndarray, draws: bool = False) -> tuple[np.ndarray, ...]:
-        """Actions, values and log-probabilities. Without `draws`, only the values mean anything."""
-        engine = self._acting_engine()
-        if isinstance(engine, FusedPPOEngine):
-            return engine.act(observations, draws)
-        with torch.no_grad():
-            inputs = self.policy.obs_to_tensor(observations)[0]
-            outputs = self.policy(inputs) if draws else [self.policy.predict_values(inputs)] * 3
-            return tuple(tensor.cpu().numpy() for tensor in outputs)
+        return self._collector.collect(env, callback, rollout_buffer, n_rollout_steps)
 
     def train(self) -> None:
         self._update_learning_rate(self.policy.optimizer)
-        engine, ranks = self._training_engine(), join_ranks()
+        learner, ranks = self._learners.for_training(), join_ranks()
         objective, epochs = self._joint_objective(ranks) if ranks else self._objective(), []
-        for epoch in islice(engine.epochs(self.rollout_buffer, self.batch_size, objective, ranks), self.n_epochs):
+        for epoch in islice(learner.epochs(self.rollout_buffer, self.batch_size, objective, ranks), self.n_epochs):
             if not np.isfinite(epoch.measures[:, -1]).all():
                 raise non_finite("the loss", float(epoch.measures[:, -1].sum()))
             epochs.append(epoch.measures)
@@ -212,7 +215,7 @@ class PPO(EngineChoice, sb3.PPO):
 
     def _joint_objective(self, ranks: Ranks) -> PPOObjective:
         """Rank 0's schedules and learning rates hold for all: only it has the checkpoint, and every callback."""
-        ranks.require_same({"engine": self._engine.name, "batch_size": self.batch_size, "n_epochs": self.n_epochs})
+        ranks.require_same({"engine": self.active_engine, "batch_size": self.batch_size, "n_epochs": self.n_epochs})
         groups = self.policy.optimizer.param_groups
         objective, rates = ranks.from_first((self._objective(), [group["lr"] for group in groups]))
         for group, rate in zip(groups, rates, strict=True):

@@ -10,14 +10,12 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.sac.policies import SACPolicy
-from torch import Tensor
 
 from sb3_ext.algorithms.actor_critic import ActorCritic
 from sb3_ext.algorithms.extension import notes_given_arguments
 from sb3_ext.algorithms.options import SACOptions
+from sb3_ext.learners.actor_critic import SACLearner
 from sb3_ext.policies.actor_critic import unchecked_distributions
-from sb3_ext.replay.batch import Batch
-from sb3_ext.rules.losses import ent_coef_loss, soft_value
 from sb3_ext.rules.schedules import ScheduleSpec
 from sb3_ext.rules.target_updates import polyak_step
 from sb3_ext.rules.validation import Choice
@@ -78,33 +76,15 @@ class SAC(ActorCritic, sb3.SAC):
             self.target_entropy = -float(math.prod(self.action_space.shape))
         super()._setup_model()
 
+    def _make_learner(self) -> SACLearner:
+        return SACLearner(self, self._replay)
+
     def _optimizers(self) -> list[torch.optim.Optimizer]:
         return super()._optimizers() + ([] if self.ent_coef_optimizer is None else [self.ent_coef_optimizer])
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         with unchecked_distributions():  # a NaN is caught in the loss instead
             super().train(gradient_steps, batch_size)
-
-    def _learn_from(self, batch: Batch, with_actor: bool) -> None:
-        if self.use_sde:
-            self.actor.reset_noise()  # its deviations have changed with the last update
-        ent_coef = self.ent_coef_tensor if self.log_ent_coef is None else self.log_ent_coef.detach().exp()
-        self._steps.note("ent_coef", ent_coef)
-        if with_actor:  # before the next actions are drawn, as in SB3
-            actions, log_probabilities = self.actor.action_log_prob(batch.observations)
-        with torch.no_grad():
-            next_actions, next_log_probabilities = self.actor.action_log_prob(batch.next_observations)
-            next_q_values = self._target_q_values(batch.next_observations, next_actions)
-        self._step_critic(batch, soft_value(next_q_values, next_log_probabilities, ent_coef), loss_scale=0.5)
-        if with_actor:
-            q_values = torch.cat(self.critic(batch.observations, actions), dim=1)
-            self._step_actor(soft_value(q_values, log_probabilities, ent_coef))
-            self._step_ent_coef(log_probabilities)
-
-    def _step_ent_coef(self, log_probabilities: Tensor) -> None:
-        if self.ent_coef_optimizer is not None and self.log_ent_coef is not None:
-            loss = ent_coef_loss(self.log_ent_coef, log_probabilities, float(self.target_entropy))
-            self._steps.step("ent_coef", self.ent_coef_optimizer, loss)
 
     def _update_targets_as_sb3(self, step: int) -> None:
         if step % self.target_update_interval == 0:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common import buffers
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 
@@ -41,12 +42,12 @@ class SARSA(DQN):
             raise OptionError("buffer_size", f"must hold a rollout, which has {frequency * self.n_envs} transitions")
         if unit is TrainFrequencyUnit.STEP and self.n_steps > frequency:
             raise OptionError("n_steps", f"cannot look past a rollout, and train_freq makes that {frequency} steps")
-        if self._policy_chooses or self._overridden("predict"):
+        if self._predicts_itself:
             raise OptionError("policy", "SARSA must know its policy's probabilities; write an `exploration` rule")
 
-    def _buffer_options(self) -> dict[str, Any]:
-        unset = np.zeros(self._actions.exists.shape, np.float32)
-        return super()._buffer_options() | {"next_state_columns": {"next_policy": unset}}
+    def _buffer_options(self, n_envs: int) -> dict[str, Any]:
+        unset = np.zeros(self._layout.exists.shape, np.float32)
+        return super()._buffer_options(n_envs) | {"next_state_columns": {"next_policy": unset}}
 
     def _on_env_reset(self) -> None:
         super()._on_env_reset()
@@ -70,27 +71,24 @@ class SARSA(DQN):
         actions, self._next_actions = self._next_actions, None
         return super()._sample_action(learning_starts, action_noise, n_envs) if actions is None else (actions, actions)
 
-    def _store_next_state(
-        self, buffer: Any, legal: np.ndarray | None, dones: np.ndarray, infos: list[dict[str, Any]]
-    ) -> None:
+    def _store_next_state(self, buffer: buffers.ReplayBuffer, legal: np.ndarray | None, dones: np.ndarray) -> None:
+        """Choose the next actions now, and store the policy over them that the targets bootstrap from."""
+        explorer = self._behaviour.explorer
         self._next_actions, _ = super()._sample_action(self.learning_starts)
-        indices = self._actions.to_indices(self._next_actions.reshape(self.n_envs, -1))
-        policy = self._bootstrap_policy(indices, self._explorer.probabilities)
+        indices = self._layout.to_indices(self._next_actions.reshape(self.n_envs, -1))
+        policy = self._bootstrap_policy(indices, explorer.probabilities)
         if dones.any():  # those envs' next actions open new episodes; a time limit bootstraps from the final state
-            legal = self._explorer.exists if legal is None else legal
-            policy[dones] = self._policy_in_final_states(buffer, legal)[dones]
-        buffer.annotate_newest("next_policy", policy)
+            policy[dones] = self._policy_in_final_states(explorer.exists if legal is None else legal)[dones]
+        self._built_in_buffer().annotate_newest("next_policy", policy)
 
-    def _policy_in_final_states(self, buffer: Any, legal: np.ndarray) -> np.ndarray:
-        envs = np.arange(self.n_envs)
+    def _policy_in_final_states(self, legal: np.ndarray) -> np.ndarray:
+        buffer, explorer, envs = self._built_in_buffer(), self._behaviour.explorer, np.arange(self.n_envs)
         observations = buffer.storage.read_next((buffer.pos - 1) % buffer.buffer_size * self.n_envs + envs)
         if self._vec_normalize_env is not None:
             observations = self._vec_normalize_env.normalize_obs(observations)
-        q_values = self._acting_engine().q_values(observations, noisy=True)
+        q_values = self._learners.for_acting().q_values(observations, explorer.env_tasks, noisy=True)
         is_known = legal.any(axis=-1, keepdims=True)
-        choice = self._explorer.choose(
-            q_values, np.where(is_known, legal, self._explorer.exists), self._episode_heads, envs
-        )
+        choice = explorer.choose(q_values, np.where(is_known, legal, explorer.exists), self._episode_heads, envs)
         return self._bootstrap_policy(*choice) * is_known
 
     def _bootstrap_policy(self, indices: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
@@ -99,12 +97,14 @@ class SARSA(DQN):
         return (indices[..., None] == np.arange(probabilities.shape[-1])).astype(np.float32)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        self._learn_from(batch for _ in range(gradient_steps) for batch in self._sweep(batch_size))
+        learner = self._learners.for_training()
+        batches = (batch for _ in range(gradient_steps) for batch in self._sweep(batch_size))
+        self._learn_from(learner, map(learner.prepare, batches))
 
     def _sweep(self, batch_size: int) -> Iterator[Batch]:
         """Every transition of the rollout once, with the tasks in turn."""
-        buffer: Any = self.replay_buffer
-        self._share_gamma()
+        buffer = self._built_in_buffer()
+        self._replay.share_gamma(buffer)
         groups = np.arange(buffer.size() * self.n_envs).reshape(-1, max(len(self.task_names), 1))
         if not groups.size:
             return

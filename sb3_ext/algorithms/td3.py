@@ -1,4 +1,4 @@
-"""SB3's TD3, with target rules, prioritized replay and separate controls for actor and critic."""
+"""SB3's TD3 and DDPG, with target rules, prioritized replay and separate controls for actor and critic."""
 
 from typing import Any, ClassVar
 
@@ -13,9 +13,7 @@ from stable_baselines3.td3.policies import TD3Policy
 from sb3_ext.algorithms.actor_critic import ActorCritic
 from sb3_ext.algorithms.extension import notes_given_arguments
 from sb3_ext.algorithms.options import ActorCriticOptions, TD3Options
-from sb3_ext.replay.batch import Batch
-from sb3_ext.rules.backups import mean_of
-from sb3_ext.rules.losses import pessimistic_value, smoothed_actions
+from sb3_ext.learners.actor_critic import TD3Learner
 from sb3_ext.rules.schedules import ScheduleSpec
 from sb3_ext.rules.target_updates import polyak_step
 from sb3_ext.rules.validation import Choice
@@ -72,14 +70,8 @@ class TD3(ActorCritic, sb3.TD3):
     ) -> None:
         self._init_as(sb3.TD3, locals())
 
-    def _learn_from(self, batch: Batch, with_actor: bool) -> None:
-        with torch.no_grad():
-            next_actions = mean_of([actor(batch.next_observations) for actor in self._bootstrap_networks("actor")])
-            next_actions = smoothed_actions(next_actions, self.target_policy_noise, self.target_noise_clip)
-            next_values = pessimistic_value(self._target_q_values(batch.next_observations, next_actions))
-        self._step_critic(batch, next_values)
-        if with_actor:
-            self._step_actor(self.critic.q1_forward(batch.observations, self.actor(batch.observations)))
+    def _make_learner(self) -> TD3Learner:
+        return TD3Learner(self, self._replay)
 
     def _update_targets_as_sb3(self, step: int) -> None:
         if self._n_updates % self.policy_delay == 0:
@@ -87,3 +79,49 @@ class TD3(ActorCritic, sb3.TD3):
             polyak_step(self.actor, self.actor_target, self.tau)
             polyak_update(self.critic_batch_norm_stats, self.critic_batch_norm_stats_target, 1.0)
             polyak_update(self.actor_batch_norm_stats, self.actor_batch_norm_stats_target, 1.0)
+
+
+class DDPG(TD3, sb3.DDPG):
+    """TD3 with one critic, no delay and no noise on the target's action.
+
+    Takes every argument of SB3's DDPG, with its meaning, and the options of `ActorCritic`.
+    """
+
+    options_class = ActorCriticOptions
+
+    @notes_given_arguments
+    def __init__(
+        self,
+        policy: str | type[TD3Policy],
+        env: GymEnv | str | None,
+        learning_rate: ScheduleSpec = 1e-3,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 256,
+        tau: float = 0.005,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        target_update: Choice | None = None,
+        evaluation_tau: float | None = None,
+        replay: Choice = "uniform",
+        actor_learning_rate: ScheduleSpec | None = None,
+        critic_learning_rate: ScheduleSpec | None = None,
+        actor_max_grad_norm: float | None = None,
+        critic_max_grad_norm: float | None = None,
+        policy_delay: int = 1,
+        batch_norm_actor: bool = False,
+    ) -> None:
+        self._init_as(sb3.DDPG, locals())

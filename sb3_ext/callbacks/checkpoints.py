@@ -1,6 +1,7 @@
 """Checkpoints from which training continues bit for bit: when they are written, and how one is resumed."""
 
 import logging
+import math
 import signal
 import threading
 import traceback
@@ -78,6 +79,10 @@ class Checkpointer(CallbackList):
         self._also = dict(also or {})
         self._signals = _DeferredSignals()
         self._lock: BaseFileLock | None = None
+
+    def next_due(self) -> float:
+        """It acts between rollouts, and on no step."""
+        return math.inf
 
     def _on_training_start(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

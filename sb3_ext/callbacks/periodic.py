@@ -1,5 +1,6 @@
 """Callbacks that cost next to nothing on the steps where they have nothing to do."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,11 @@ from sb3_ext.processes.ranks import n_ranks
 
 
 class LightCallback(BaseCallback):
-    """Does without `locals`, which SB3 would otherwise copy for it on every step."""
+    """Does without `locals`, which SB3 would otherwise copy for it on every step, and says when it is next due."""
+
+    def next_due(self) -> float:
+        """The number of env steps at which `on_step` must next be called. Override it with `on_step`."""
+        return math.inf
 
     def update_locals(self, locals_: dict[str, Any]) -> None:
         pass
@@ -40,6 +45,10 @@ class EverySteps(StatelessCallback):
         super().__init__()
         self._stride, self._action = stride, action
         self._period = max(period // stride, 1) * stride
+
+    def next_due(self) -> float:
+        following = self.model.num_timesteps + 1
+        return following if following % self._period < self._stride else -(-following // self._period) * self._period
 
     def on_step(self) -> bool:
         return self.model.num_timesteps % self._period >= self._stride or self._action() is not False

@@ -30,7 +30,7 @@ from sb3_ext.config.settings import RunSettings
 from sb3_ext.config.sizes import out_of_memory
 from sb3_ext.config.sources import choose_entry, read_entries, shipped_file
 from sb3_ext.errors import InputError, OptionError
-from sb3_ext.parallel.modes import parse_mode, steps_envs_apart
+from sb3_ext.processes.modes import parse_mode, steps_envs_apart
 from sb3_ext.rules.validation import blamed_on, unknown_key, validate_flags, validate_model
 from sb3_ext.storage.imports import import_modules
 

@@ -18,7 +18,6 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext.algorithms.dqn import DQN
 from sb3_ext.algorithms.off_policy import OffPolicyExtension
-from sb3_ext.algorithms.replay_files import ReplayFiles
 from sb3_ext.callbacks.shaping import ShapedReturnLogger
 from sb3_ext.config import RunConfig, RunSettings
 from sb3_ext.config.env_ids import find_env
@@ -30,7 +29,7 @@ from sb3_ext.config.sizes import TooLargeError, memory_bytes
 from sb3_ext.errors import InputError, OptionError
 from sb3_ext.loading.files import locate
 from sb3_ext.loading.models import REFUSALS, load_for_training, read_normalizer, read_replay_buffer
-from sb3_ext.parallel.modes import parse_mode, steps_envs_apart
+from sb3_ext.processes.modes import parse_mode, steps_envs_apart
 from sb3_ext.processes.worker_env import WorkerVecEnv
 from sb3_ext.processes.workers import DEFAULT_TIMEOUT
 from sb3_ext.replay.buffer import ReplayBuffer
@@ -224,7 +223,7 @@ def check_replay_flags(model: BaseAlgorithm, config: RunConfig) -> None:
         flag = f"--{name.replace('_', '-')}"
         if not getattr(config.settings, name):
             continue
-        if not isinstance(model, ReplayFiles):
+        if not isinstance(model, OffPolicyExtension):
             raise InputError(f"{flag} needs one of sb3-ext's off-policy algorithms, and {config.algo} is not one")
         if name != "batch_sheet" and not isinstance(model.replay_buffer, ReplayBuffer):
             raise InputError(f"{flag} needs the built-in replay buffer, not a {type(model.replay_buffer).__name__}")
@@ -237,7 +236,7 @@ def fill_replay_buffer(model: BaseAlgorithm, config: RunConfig) -> None:
         path = locate(settings.trained_agent).model.parent / "replay_buffer.pkl"
         if path.exists():
             _adopt_replay_buffer(model, path, settings)
-    if settings.preload_replay and isinstance(model, ReplayFiles):
+    if settings.preload_replay and isinstance(model, OffPolicyExtension):
         count = model.preload_replay(settings.preload_replay)
         if settings.verbose > 0:
             print(f"Preloaded {count:,} transitions from {settings.preload_replay}")

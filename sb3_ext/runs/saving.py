@@ -19,7 +19,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 import sb3_ext
 from sb3_ext.algorithms.extension import Extension
-from sb3_ext.algorithms.replay_files import ReplayFiles
+from sb3_ext.algorithms.off_policy import OffPolicyExtension
 from sb3_ext.config import RunConfig, RunSettings
 from sb3_ext.config.documents import dump_yaml
 from sb3_ext.config.env_ids import own_module
@@ -139,7 +139,7 @@ def save_replay(model: BaseAlgorithm, settings: RunSettings, folder: Path) -> No
     if settings.save_replay_buffer and hasattr(model, "save_replay_buffer"):
         with atomic_write(folder / "replay_buffer.pkl") as file:
             model.save_replay_buffer(file)
-    if not isinstance(model, ReplayFiles):
+    if not isinstance(model, OffPolicyExtension):
         return
     if settings.dump_replay:
         model.dump_replay(folder / "replay.h5")

@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 import sb3_ext
 from sb3_ext.errors import InputError
-from tests.toys import SMALL, Masked, Noise, noise_env, set_outputs
+from tests.toys import SMALL, Masked, Noise, learn_from, noise_env, set_outputs
 
 ENGINES = ["torch", "fused"]
 
@@ -21,10 +21,10 @@ def test_the_target_takes_the_best_legal_action_of_the_windows_last_state(engine
     for network in (model.q_net, model.q_net_target):
         set_outputs(network, [30.0, 20.0, 10.0])
     batch = model.replay_buffer.gather(np.arange(200))
-    model._learn_from([batch])
+    learn_from(model, batch)
     best = np.where(batch.next_observations[:, 0] == 0, 20, 30) * (1 - batch.terminals)
     expected = abs(batch.rewards + best - (30 - 10 * batch.actions[:, 0]))
-    np.testing.assert_allclose(model._engine.details().td_errors[:, 0], expected, atol=1e-5)
+    np.testing.assert_allclose(model._learners.current.details().td_errors[:, 0], expected, atol=1e-5)
     assert model.replay_buffer.timeouts.sum() > 5
     assert batch.weights.all()
 

@@ -127,7 +127,7 @@ def td_error(online, target, action=0, reward=0.0, actions=None, **options):
     state = np.zeros((1, 3), np.float32)
     model.replay_buffer.add(state, state, np.array([action]), np.array([reward]), np.array([False]), [{}])
     model.train(1, batch_size=1)
-    return model._engine.details().td_errors[0].tolist()
+    return model._learners.current.details().td_errors[0].tolist()
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -204,7 +204,7 @@ def test_priorities_are_the_errors_of_the_last_batch(engine):
     model = build(replay={"type": "prioritized", "alpha": 1}, engine=engine).learn(8)
     model.train(1, 8)  # eight equal priorities and eight strata: every transition once
     leaves = model.replay_buffer.sampler.state_dict()["trees"][0, 256:264]
-    np.testing.assert_allclose(leaves, model._engine.details().td_errors[:, 0])
+    np.testing.assert_allclose(leaves, model._learners.current.details().td_errors[:, 0])
 
 
 @pytest.mark.parametrize("engine", ENGINES)

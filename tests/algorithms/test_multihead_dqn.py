@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 import sb3_ext
 from sb3_ext import MultiHeadDQN, TaskNormalize, make_multitask_env
 from sb3_ext.errors import InputError
-from tests.toys import SMALL, Noise, two_tasks, weights
+from tests.toys import SMALL, Noise, learn_from, two_tasks, weights
 
 CLASSIC = ["CartPole-v1", "Acrobot-v1"]
 ENGINES = ["torch", "fused"]
@@ -35,7 +35,7 @@ def test_padded_actions_never_matter(engine, options):
 def test_a_tasks_errors_reach_its_own_head_alone(engine, layout, reached):
     model = MultiHeadDQN("MlpPolicy", two_tasks(), layout=layout, engine=engine, **SMALL).learn(8)
     before = weights(model)
-    model._learn_from([model.replay_buffer.gather(np.arange(8), weights=np.float32([1, 0] * 4))])
+    learn_from(model, model.replay_buffer.gather(np.arange(8), weights=np.float32([1, 0] * 4)))
     changed = {".".join(name.split(".")[1:3]) for name, now in weights(model).items() if (now != before[name]).any()}
     assert changed == reached | {"heads.0", "q_net.0", "q_net.2"}
 

@@ -46,7 +46,7 @@ def test_an_update_is_torchs(algorithm, size, width, batch_size, density):
             **options,
         ).learn(2 * batch_size)
         before, model.engine, model.lr_schedule = weights(model), engine, lambda _: 1.0
-        model._choose_engine()
+        model._setup_parts()
         model.train() if algorithm == "PPO" else model.train(2, batch_size)
         assert model.active_engine == engine
         return np.concatenate([(tensor - before[name]).flatten() for name, tensor in weights(model).items()])

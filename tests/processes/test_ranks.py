@@ -17,7 +17,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 import sb3_ext
 from sb3_ext.callbacks.checkpoints import checkpoints_in
 from sb3_ext.cli import main
-from sb3_ext.engine.peers import jointly_standardized
+from sb3_ext.learners.ppo import jointly_standardized
 from sb3_ext.processes.rank_sync import Moments, merged
 from tests.processes.rank_scenarios import ROLLOUT, ROOT, SMALL, UPDATES, flat_weights, small_ppo
 

@@ -1,0 +1,1 @@
+"""Collectors, which step envs, call callbacks and store the transitions."""

@@ -1,0 +1,155 @@
+"""The learners of DDPG, TD3 and SAC, in torch."""
+
+import math
+from collections import defaultdict
+from itertools import islice
+from typing import Generic, Protocol, TypeVar
+
+import torch
+from stable_baselines3.common.policies import ContinuousCritic
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.sac.policies import Actor as GaussianActor
+from stable_baselines3.td3.policies import Actor as DeterministicActor
+from torch import Tensor, nn
+
+from sb3_ext.engine.optimizing import Stepper, non_finite
+from sb3_ext.learners.replay import ReplaySource
+from sb3_ext.replay.batch import Batch
+from sb3_ext.rules.backups import mean_of
+from sb3_ext.rules.losses import (
+    critic_loss,
+    ent_coef_loss,
+    pessimistic_value,
+    smoothed_actions,
+    soft_value,
+    td_errors,
+)
+
+
+class ActorCriticModel(Protocol):
+    """What a learner reads of its model. It reads it afresh for each update, since a callback may change any of it."""
+
+    critic: ContinuousCritic
+    actor_max_grad_norm: float | None
+    critic_max_grad_norm: float | None
+
+    def _bootstrap_networks(self, name: str) -> list[nn.Module]:
+        """The targets of the `actor` or the `critic`, whose outputs are averaged."""
+
+
+class TD3Model(ActorCriticModel, Protocol):
+    actor: DeterministicActor
+    target_policy_noise: float
+    target_noise_clip: float
+
+
+class SACModel(ActorCriticModel, Protocol):
+    actor: GaussianActor
+    use_sde: bool
+    target_entropy: str | float
+    ent_coef_tensor: Tensor
+    log_ent_coef: Tensor | None
+    ent_coef_optimizer: torch.optim.Adam | None
+
+
+Model = TypeVar("Model", bound=ActorCriticModel)
+
+
+class ActorCriticLearner(Generic[Model]):
+    """Steps the critics toward their targets, and the actor up the critics' values."""
+
+    def __init__(self, model: Model, replay: ReplaySource) -> None:
+        self._model, self._replay, self.steps = model, replay, MeasuredSteps()
+
+    def update(self, batch: Batch[Tensor], with_actor: bool) -> None:
+        """Take one step of the critics, and `with_actor` one of the actor after it."""
+        raise NotImplementedError
+
+    def _target_q_values(self, observations: PyTorchObs, actions: Tensor) -> Tensor:
+        """[batch, critics]."""
+        targets = self._model._bootstrap_networks("critic")
+        return mean_of([torch.cat(target(observations, actions), dim=1) for target in targets])
+
+    def _step_critic(self, batch: Batch[Tensor], next_values: Tensor, loss_scale: float = 1.0) -> None:
+        critic = self._model.critic
+        q_values = torch.cat(critic(batch.observations, batch.actions), dim=1)
+        errors = td_errors(q_values, batch.rewards, (1 - batch.terminals) * batch.discounts, next_values)
+        loss = loss_scale * critic_loss(errors, batch.weights)
+        self.steps.step("critic", critic.optimizer, loss, self._model.critic_max_grad_norm)
+        if self._replay.wants_errors and batch.indices is not None:
+            self._replay.update_priorities(batch.indices, errors.detach().abs().mean(dim=1).cpu().numpy())
+
+    def _step_actor(self, optimizer: torch.optim.Optimizer, values: Tensor) -> None:
+        """Climb `values`, those of the actor's own actions."""
+        self.steps.step("actor", optimizer, -values.mean(), self._model.actor_max_grad_norm)
+
+
+class TD3Learner(ActorCriticLearner[TD3Model]):
+    """TD3's update (Fujimoto et al., 2018), which is DDPG's where there is one critic and no noise."""
+
+    def update(self, batch: Batch[Tensor], with_actor: bool) -> None:
+        model = self._model
+        with torch.no_grad():
+            next_actions = mean_of([actor(batch.next_observations) for actor in model._bootstrap_networks("actor")])
+            next_actions = smoothed_actions(next_actions, model.target_policy_noise, model.target_noise_clip)
+            next_values = pessimistic_value(self._target_q_values(batch.next_observations, next_actions))
+        self._step_critic(batch, next_values)
+        if with_actor:
+            values = model.critic.q1_forward(batch.observations, model.actor(batch.observations))
+            self._step_actor(model.actor.optimizer, values)
+
+
+class SACLearner(ActorCriticLearner[SACModel]):
+    """SAC's update, with a learned entropy coefficient (Haarnoja et al., 2018)."""
+
+    def update(self, batch: Batch[Tensor], with_actor: bool) -> None:
+        model, actor = self._model, self._model.actor
+        if model.use_sde:
+            actor.reset_noise()  # its deviations have changed with the last update
+        ent_coef = model.ent_coef_tensor if model.log_ent_coef is None else model.log_ent_coef.detach().exp()
+        self.steps.note("ent_coef", ent_coef)
+        if with_actor:  # before the next actions are drawn, as in SB3
+            actions, log_probabilities = actor.action_log_prob(batch.observations)
+        with torch.no_grad():
+            next_actions, next_log_probabilities = actor.action_log_prob(batch.next_observations)
+            next_q_values = self._target_q_values(batch.next_observations, next_actions)
+        self._step_critic(batch, soft_value(next_q_values, next_log_probabilities, ent_coef), loss_scale=0.5)
+        if not with_actor:
+            return
+        q_values = torch.cat(model.critic(batch.observations, actions), dim=1)
+        self._step_actor(actor.optimizer, soft_value(q_values, log_probabilities, ent_coef))
+        if model.ent_coef_optimizer is not None and model.log_ent_coef is not None:
+            loss = ent_coef_loss(model.log_ent_coef, log_probabilities, float(model.target_entropy))
+            self.steps.step("ent_coef", model.ent_coef_optimizer, loss)
+
+
+class MeasuredSteps:
+    """Steps of several optimizers, whose losses stay on the device until they are all read at once."""
+
+    def __init__(self) -> None:
+        self._steppers: dict[str, Stepper] = {}
+        self._measures: defaultdict[str, list[Tensor]] = defaultdict(list)
+
+    def step(self, name: str, optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float | None = None) -> None:
+        """Descend `loss`, and note `<name>_loss` and, before clipping, `<name>_grad_norm`."""
+        if name not in self._steppers or self._steppers[name].optimizer is not optimizer:
+            self._steppers[name] = Stepper(optimizer, f"the {name} loss")
+        norm = self._steppers[name].step(loss, max_norm)
+        self.note(f"{name}_loss", loss)
+        self.note(f"{name}_grad_norm", norm)
+
+    def note(self, name: str, value: Tensor) -> None:
+        self._measures[name].append(value.detach().reshape(()))
+
+    def take_means(self) -> dict[str, float]:
+        """The mean of each measure since the last call. On a GPU, this is the one wait for the device."""
+        measures, self._measures = self._measures, defaultdict(list)
+        if not measures:
+            return {}
+        numbers = iter(torch.stack([value for values in measures.values() for value in values]).tolist())
+        means = {name: sum(islice(numbers, len(values))) / len(values) for name, values in measures.items()}
+        for name in self._steppers:
+            loss, norm = means.get(f"{name}_loss", 0.0), means.get(f"{name}_grad_norm", 0.0)
+            if not math.isfinite(loss + norm):
+                raise non_finite(f"the {name} loss", loss)
+        return means

@@ -1,0 +1,265 @@
+"""The DQN family on the fused engine: a `FusedNetwork` under the kernels of `kernels.q_learning`."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+from stable_baselines3.dqn import policies as sb3
+from torch import nn
+
+from sb3_ext.engine.kernels import q_learning, q_replay
+from sb3_ext.engine.kernels.launch import Packed, count_shards, pack, run_update
+from sb3_ext.engine.network import FusedNetwork, Graph
+from sb3_ext.engine.optimizing import non_finite
+from sb3_ext.engine.support import check_observations, require
+from sb3_ext.engine.workspace import Block, Features, Workspace, round_up
+from sb3_ext.learners.q import QLearner, QObjective, UpdateDetails
+from sb3_ext.learners.replay import CompiledReplay, ReplaySource
+from sb3_ext.networks.q_network import MultiTaskQNetwork, QNetwork
+from sb3_ext.policies.dqn import DQNPolicy
+from sb3_ext.replay.batch import Batch
+from sb3_ext.replay.samplers import PrioritizedSampler
+from sb3_ext.replay.storage import Observations
+from sb3_ext.rules.distributions import Categorical, Quantile, Scalar
+from sb3_ext.rules.losses import Huber, Loss, SquaredError
+
+_PLANS_KEPT = 8
+_DISTRIBUTIONS = {Scalar: q_learning.SCALAR, Quantile: q_learning.QUANTILE, Categorical: q_learning.CATEGORICAL}
+
+
+class LoadedBatch(NamedTuple):
+    """A batch that lies in a plan's workspace."""
+
+    plan: "QPlan"
+    indices: np.ndarray | None
+    has_next_policy: bool = False
+
+
+class _Sampling(NamedTuple):
+    """The sampling kernel's arguments for one buffer and one batch size, and the batch that it fills."""
+
+    replay: CompiledReplay
+    batch_size: int
+    arguments: Packed
+    batch: LoadedBatch
+
+
+class FusedQLearner(QLearner[LoadedBatch]):
+    """Acts and learns for a DQN policy in compiled calls, or raises `Unsupported` with the model untouched.
+
+    `targets` are all the networks that may be bootstrapped from, in the order in which `update` is given them.
+    """
+
+    engine = "fused"
+
+    def __init__(self, policy: sb3.DQNPolicy, targets: Sequence[nn.Module], loss: Loss) -> None:
+        super().__init__(policy)
+        check_observations(policy.observation_space)
+        online, known = policy.q_net, (DQNPolicy, QNetwork, MultiTaskQNetwork)
+        network = FusedNetwork(online, [policy.optimizer], targets=targets, frozen=["prior"], owner=policy, known=known)
+        assert isinstance(online, QNetwork)
+        distribution = type(online.architecture.distribution)
+        require(distribution in _DISTRIBUTIONS, f"the distribution {distribution.__name__}")
+        require(type(loss) in (Huber, SquaredError), f"the loss {type(loss).__name__}")
+        self._network, self._features = network, Features(policy.observation_space)
+        self._plan = lru_cache(_PLANS_KEPT)(partial(QPlan, online, network, self._features.size))
+        self._plan(len(online.exists), False)  # finds the layers that do not fit
+        network.take_over()
+        self.online_noise, self._n_tasks = network.noise[0], len(online.exists)
+        self._sampling: _Sampling | None = None
+        self._last: tuple[QPlan | None, float] = None, 0.0
+
+    def can_act(self) -> bool:
+        return self._network.can_act()
+
+    def can_train(self) -> bool:
+        return self._network.can_train(self._policy.optimizer)
+
+    def is_reusable(self) -> bool:
+        return self._network.classes.is_unchanged()
+
+    def program(self, n_envs: int) -> q_learning.QProgram:
+        """The network as a kernel that acts for `n_envs` takes it."""
+        return self._plan(n_envs, False).program
+
+    def takes_in_order(self, tasks: np.ndarray) -> bool:
+        """Whether rows with these tasks lie as a workspace has them."""
+        return self._n_tasks == 1 or _places(tasks.tobytes(), self._n_tasks) is None
+
+    def q_values(self, observations: Observations, tasks: np.ndarray, noisy: bool) -> np.ndarray:
+        if noisy:
+            self._network.resample_noise()
+        features = self._features(cast(np.ndarray, observations))
+        if self._n_tasks == 1 or (places := _places(tasks.tobytes(), self._n_tasks)) is None:
+            return q_learning.act_packed(self._plan(len(features), False).for_acting, features, noisy)
+        padded = np.zeros((round_up(places.max() + 1, self._n_tasks), features.shape[1]), np.float32)
+        padded[places] = features
+        return q_learning.act_packed(self._plan(len(padded), False).for_acting, padded, noisy)[places]
+
+    def prepare(self, batch: Batch) -> LoadedBatch:
+        batch = self._with_action_indices(batch if isinstance(batch.rewards, np.ndarray) else batch.to_arrays())
+        plan = self._plan(len(batch.rewards), True)
+        plan.restore_defaults()
+        observations = self._features(batch.observations), self._features(batch.next_observations)
+        steps = batch.actions, batch.rewards, batch.discounts, batch.terminals
+        q_learning.load(plan.program.layout, plan.program.values, *observations, *steps)
+        choices = batch.next_legal if batch.next_policy is None else batch.next_policy
+        for name, given in (("weights", batch.weights), ("head_masks", batch.head_masks), ("next_choices", choices)):
+            if given is not None:
+                plan.views[name].write(given)
+                plan.holds_defaults = False
+        return LoadedBatch(plan, batch.indices, batch.next_policy is not None)
+
+    def sample(self, replay: ReplaySource, batch_size: int) -> LoadedBatch:
+        """Where the buffer offers its arrays, one kernel draws from them straight into the workspace."""
+        if (compiled := replay.compiled()) is None:
+            return self.prepare(replay.draw(batch_size))
+        sampling, buffer = self._sampling, compiled.buffer
+        if sampling is None or sampling.replay is not compiled or sampling.batch_size != batch_size:
+            plan = self._plan(round_up(batch_size, self._n_tasks), True)
+            indices = np.zeros(plan.batch_size, np.int64)
+            arguments = pack(q_replay.Sampling(compiled.arrays, plan.program.layout, plan.program.values, indices))
+            sampling = self._sampling = _Sampling(compiled, batch_size, arguments, LoadedBatch(plan, indices))
+        replay.share_gamma(buffer)
+        sampling.batch.plan.restore_defaults()
+        beta = buffer.sampler.beta_at(replay.clocks()) if type(buffer.sampler) is PrioritizedSampler else 0.0
+        with compiled.lock:
+            q_replay.sample(sampling.arguments, buffer.n_steps, buffer.gamma, beta)
+        return sampling.batch
+
+    def update(self, batch: LoadedBatch, targets: Sequence[nn.Module], objective: QObjective) -> float:
+        plan = batch.plan
+        self._network.resample_noise(len(targets))
+        greedy_backup = q_learning.DOUBLE if objective.double else q_learning.MAXIMUM
+        settings = (
+            len(targets),
+            q_learning.GIVEN_POLICY if batch.has_next_policy else greedy_backup,
+            type(objective.loss) is SquaredError,
+            getattr(objective.loss, "delta", 0.0),
+            objective.max_grad_norm,
+            objective.max_grad_value or math.inf,
+            plan.scale,
+        )
+        if settings != plan.settings:
+            plan.learning.settings[0] = plan.settings = settings
+        self._network.optimizers[0].sync()
+        loss, norm = run_update(q_learning.update, plan.n_shards, plan.for_update)
+        if not math.isfinite(loss + norm):
+            if plan.learning.results[:, 1].any():
+                raise RuntimeError(f"an action in the batch is out of bounds for {self._policy.action_space}")
+            raise non_finite("the loss", loss)
+        self._last = plan, norm
+        return loss
+
+    def details(self) -> UpdateDetails | None:
+        plan, norm = self._last
+        if plan is None:
+            return None
+        q_taken, q_best, td_errors, losses = plan.views["details"].read().reshape(plan.batch_size, 4, -1).swapaxes(0, 1)
+        return UpdateDetails(q_taken, q_best, td_errors, losses, norm, plan.tasks)
+
+
+@lru_cache(_PLANS_KEPT)
+def _places(tasks: bytes, n_tasks: int) -> np.ndarray | None:
+    """Where rows with these tasks go in a workspace, which holds the tasks in turn. None if they lie so already."""
+    of_rows = np.frombuffer(tasks, np.int64)
+    earlier = (of_rows[:, None] == np.arange(n_tasks)).cumsum(axis=0)[np.arange(len(of_rows)), of_rows] - 1
+    places = earlier * n_tasks + of_rows
+    return None if np.array_equal(places, np.arange(round_up(len(places), n_tasks))) else places
+
+
+class QPlan:
+    """A Q-network laid out for batches of one size: its workspace, and the arguments of the kernels."""
+
+    def __init__(self, online: QNetwork, network: FusedNetwork, n_features: int, batch_size: int, learns: bool) -> None:
+        architecture, exists = online.architecture, online.exists.numpy()
+        n_tasks, n_branches, n_actions = exists.shape
+        n_heads, n_atoms, n_choices = architecture.n_heads, architecture.distribution.n_outputs, exists[0].size
+        if batch_size % n_tasks:
+            raise ValueError(f"a batch holds the {n_tasks} tasks in turn, so it cannot have {batch_size} rows")
+        work = sum(tensor.numel() for name, tensor in online.named_parameters() if name.endswith("weight"))
+        self.batch_size, self.n_shards = batch_size, count_shards(batch_size // n_tasks, work) if learns else 1
+        space, self.tasks = Workspace(batch_size, n_tasks, self.n_shards), np.resize(np.arange(n_tasks), batch_size)
+
+        head_rows = (n_choices + architecture.dueling) * n_atoms
+        n_rows = {"inputs": n_features, "outputs": n_heads * head_rows, "prior_outputs": n_heads * head_rows}
+        n_rows |= {"shares": n_choices, "atoms": n_heads * n_choices * n_atoms, "q_values": n_heads * n_choices}
+        if learns:
+            n_rows |= {"observations": n_features, "next_observations": n_features, "actions": n_branches}
+            n_rows |= {"rewards": 1, "discounts": 1, "terminals": 1, "weights": 1, "head_masks": n_heads}
+            n_rows |= {"next_choices": n_choices, "next_atoms": n_rows["atoms"], "targets": n_heads * n_atoms}
+            n_rows |= {"details": 4 * n_heads, "scratch": 2 * n_atoms}
+        blocks = space.blocks(n_rows)
+        operations = _operations(online, network, space, blocks["inputs"], blocks["outputs"])
+        of_prior = _operations(online.prior, network, space, blocks["inputs"], blocks["prior_outputs"])
+        space.allocate()
+        space.columns(blocks["shares"])[...] = (exists / exists.sum(axis=-1, keepdims=True)).reshape(n_tasks, -1)
+        self.views = {name: space.view(block) for name, block in blocks.items()}
+
+        fields: dict[str, float] = {"n_tasks": n_tasks, "n_samples": space.n_samples, "n_features": n_features}
+        fields |= {"n_heads": n_heads, "n_branches": n_branches, "n_actions": n_actions, "n_atoms": n_atoms}
+        fields |= {"head_rows": head_rows, "dueling": architecture.dueling, "prior_scale": architecture.prior_scale}
+        fields["distribution"] = _DISTRIBUTIONS[type(architecture.distribution)]
+        layout = space.layout(q_learning.Q_LAYOUT, blocks, **fields)
+        support = np.full(n_atoms, 1 / n_atoms, np.float32)
+        if isinstance(architecture.distribution, Categorical):
+            support = architecture.distribution.support().numpy()
+        self.program = q_learning.QProgram(layout, operations, of_prior, support, network.parameters, space.values)
+        if learns:
+            settings, results = np.zeros(1, q_learning.SETTINGS), np.zeros((self.n_shards, 2))
+            self.learning = q_learning.QLearning(settings, network.gradients(space, operations), results)
+        self._adam, self.scale = network.optimizers[0].state, 1 / (batch_size * n_heads * n_branches)
+        self.settings: tuple[float, ...] = ()  # as last written to `learning.settings`
+        # What stands in for the parts that a batch may lack.
+        self.defaults: dict[str, ArrayLike] = {
+            "weights": 1,
+            "head_masks": 1,
+            "next_choices": exists.reshape(n_tasks, -1),
+        }
+        self.holds_defaults = False
+
+    def restore_defaults(self) -> None:
+        """Make the workspace ready for a batch that has no weights, head masks or next choices."""
+        if not self.holds_defaults:
+            for name, default in self.defaults.items():
+                self.views[name].fill(default)
+            self.holds_defaults = True
+
+    @cached_property
+    def for_acting(self) -> Packed:
+        return pack(self.program)
+
+    @cached_property
+    def for_update(self) -> Packed:
+        return pack((self.program, self.learning, self._adam))
+
+
+def _operations(
+    module: QNetwork | None, network: FusedNetwork, space: Workspace, inputs: Block, outputs: Block
+) -> np.ndarray:
+    """Read `QNetwork.last_layer` into a table of operations."""
+    graph = Graph(network, space)
+    if isinstance(module, MultiTaskQNetwork):
+        _add_tasks(graph, module, space, inputs, outputs.split(module.architecture.n_heads))
+    elif module is not None:
+        graph.add(module.q_net, [inputs], outputs.split(module.architecture.n_heads))
+    return graph.table()
+
+
+def _add_tasks(graph: Graph, module: MultiTaskQNetwork, space: Workspace, inputs: Block, outputs: list[Block]) -> None:
+    """Separate tasks meet in the trunk side by side, as more columns; joint ones one below the other, as more rows."""
+    architecture, n_tasks = module.architecture, len(module.architecture.tasks)
+    members, width, joint = architecture.trunk_members, architecture.encoder_arch[-1], architecture.joint
+    encoded = space.block(members * width * (n_tasks if joint else 1))
+    by_member = (space.of_task(encoded, 0) if joint else encoded).split(members)
+    for task, shape in enumerate(architecture.tasks):
+        features = space.of_task(inputs.part(0, shape.n_features or 0), task)
+        results = [block.part(task * width, width) if joint else space.of_task(block, task) for block in by_member]
+        graph.add(module.encoders[task].children(), [features], results)
+    shared = graph.add(module.q_net, by_member)
+    for task in range(n_tasks):
+        own = shared if joint else [space.of_task(block, task) for block in shared]
+        graph.add(module.heads[task].children(), own, [space.of_task(block, task) for block in outputs])

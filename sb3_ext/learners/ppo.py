@@ -1,0 +1,139 @@
+"""The learner of PPO, and its update in torch: the definition that the fused engine is tested against."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import RolloutBufferSamples
+
+from sb3_ext.engine.optimizing import Stepper
+from sb3_ext.learners.base import Learner
+from sb3_ext.rules.losses import approximate_kl, clipped_surrogate_loss, standardized, value_loss
+
+MEASURES = ("policy_gradient_loss", "value_loss", "entropy_loss", "approx_kl", "clip_fraction", "loss")
+
+
+class PPOObjective(NamedTuple):
+    """The settings of an update, which a schedule or a callback may change from one to the next."""
+
+    clip_range: float
+    clip_range_vf: float | None
+    ent_coef: float
+    vf_coef: float
+    normalize_advantage: bool
+    max_grad_norm: float
+    kl_limit: float | None  # a batch whose approximate KL is above it ends the epoch, and is not learned from
+
+
+class Epoch(NamedTuple):
+    measures: np.ndarray  # [batches, MEASURES]
+    reached_kl_limit: bool
+
+
+class RankGroup(Protocol):
+    """`size` processes, this one included, whose parts of a batch are equally large."""
+
+    size: int
+
+    def average(self, values: np.ndarray) -> np.ndarray:
+        """The mean of everyone's `values`, with the same bits for all."""
+
+
+def jointly_standardized(batches: Sequence[np.ndarray], ranks: RankGroup) -> list[np.ndarray]:
+    """Each batch as `rules.policy_gradient.standardized` would leave it if it were joined with the ranks' parts."""
+    wide = [batch.astype(np.float64) for batch in batches]
+    means, squares = ranks.average(np.array([(batch.mean(), np.square(batch).mean()) for batch in wide])).T
+    counts = np.array([len(batch) * ranks.size for batch in batches])
+    deviations = np.sqrt(np.maximum(squares - means**2, 0) * counts / (counts - 1))
+    return [
+        ((batch - mean) / (deviation + 1e-8)).astype(np.float32)
+        for batch, mean, deviation in zip(wide, means, deviations, strict=True)
+    ]
+
+
+class PPOLearner(Learner):
+    """Acts for an actor-critic policy, and updates it on a rollout."""
+
+    def act(self, observations: np.ndarray, draws: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return actions, values and log-probabilities. Without `draws`, only the values mean anything."""
+        raise NotImplementedError
+
+    def epochs(
+        self, buffer: RolloutBuffer, batch_size: int, objective: PPOObjective, ranks: RankGroup | None = None
+    ) -> Iterator[Epoch]:
+        """Make one pass over the buffer for each item that is taken. Each batch is joined with the other `ranks`'."""
+        raise NotImplementedError
+
+
+class TorchPPOLearner(PPOLearner):
+    """PPO's update (Schulman et al., 2017), on any policy and device."""
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        self._policy, self._stepper = policy, Stepper(policy.optimizer)
+
+    def can_train(self) -> bool:
+        return self._policy.optimizer is self._stepper.optimizer
+
+    @torch.no_grad()
+    def act(self, observations: np.ndarray, draws: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        inputs = self._policy.obs_to_tensor(observations)[0]
+        outputs = self._policy(inputs) if draws else [self._policy.predict_values(inputs)] * 3
+        actions, values, log_probs = (tensor.cpu().numpy() for tensor in outputs)
+        return actions, values, log_probs
+
+    def epochs(
+        self, buffer: RolloutBuffer, batch_size: int, objective: PPOObjective, ranks: RankGroup | None = None
+    ) -> Iterator[Epoch]:
+        self._policy.set_training_mode(True)
+        while True:
+            rows, stopped = [], False
+            for batch in buffer.get(batch_size):
+                loss, measures = self._joint_loss(batch, objective, ranks) if ranks else self._loss(batch, objective)
+                rows.append(measures)
+                kl = measures[MEASURES.index("approx_kl")]
+                if stopped := objective.kl_limit is not None and bool(kl > objective.kl_limit):
+                    break
+                measures[-1] += 0 * self._stepper.step(loss, objective.max_grad_norm)  # NaN if the step was skipped
+            yield Epoch(torch.stack(rows).cpu().numpy(), stopped)
+
+    def _joint_loss(
+        self, batch: RolloutBufferSamples, objective: PPOObjective, ranks: RankGroup
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A stand-in with the value and the gradient of the mean of the ranks' losses, and the mean of the measures."""
+        if objective.normalize_advantage:
+            (advantages,) = jointly_standardized([batch.advantages.cpu().numpy()], ranks)
+            batch = batch._replace(advantages=torch.from_numpy(advantages).to(batch.advantages))
+        loss, measures = self._loss(batch, objective._replace(normalize_advantage=False))
+        parameters = [parameter for parameter in self._policy.parameters() if parameter.requires_grad]
+        found = torch.autograd.grad(loss, parameters, allow_unused=True) if parameters else ()
+        own = [measures, measures.new_tensor([gradient is not None for gradient in found])]
+        own += [(torch.zeros_like(p) if g is None else g).flatten() for p, g in zip(parameters, found, strict=True)]
+
+        joint = torch.from_numpy(ranks.average(torch.cat(own).cpu().numpy())).to(measures.device)
+        measures, uses, *gradients = joint.split([len(part) for part in own])
+        stand_in = measures[-1].clone()
+        for parameter, gradient, is_used in zip(parameters, gradients, uses.tolist(), strict=True):
+            if is_used:  # the optimizer leaves the others alone, as it does in one process
+                stand_in = stand_in + ((parameter - parameter.detach()).flatten() * gradient).sum()
+        return stand_in, measures.clone()
+
+    def _loss(self, batch: RolloutBufferSamples, objective: PPOObjective) -> tuple[torch.Tensor, torch.Tensor]:
+        is_discrete = isinstance(self._policy.action_space, spaces.Discrete)
+        actions = batch.actions.long().flatten() if is_discrete else batch.actions
+        values, log_probs, entropies = self._policy.evaluate_actions(batch.observations, actions)
+        standardizes = objective.normalize_advantage and len(batch.advantages) > 1
+        advantages = standardized(batch.advantages) if standardizes else batch.advantages
+        log_ratios = log_probs - batch.old_log_prob
+        ratios = log_ratios.exp()
+
+        of_policy = clipped_surrogate_loss(ratios, advantages, objective.clip_range)
+        of_values = value_loss(values.flatten(), batch.old_values, batch.returns, objective.clip_range_vf)
+        of_entropy = log_probs.mean() if entropies is None else -entropies.mean()
+        loss = of_policy + objective.ent_coef * of_entropy + objective.vf_coef * of_values
+        with torch.no_grad():
+            clipped = ((ratios - 1).abs() > objective.clip_range).float().mean()
+            return loss, torch.stack([of_policy, of_values, of_entropy, approximate_kl(log_ratios), clipped, loss])
