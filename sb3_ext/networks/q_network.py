@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from sb3_ext.errors import InputError
 from sb3_ext.networks.action_layout import ActionLayout
-from sb3_ext.networks.layers import Dense, Stack, dense, hidden_layers
+from sb3_ext.networks.layers import Dense, EnsembleLayerNorm, Stack, dense, hidden_layers
 from sb3_ext.networks.small_cnn import SmallCNN
 from sb3_ext.rules.backups import dueling
 from sb3_ext.rules.distributions import Scalar, ValueDistribution
@@ -52,16 +52,17 @@ class Architecture:
     vote: bool = False
     tasks: tuple[TaskShape, ...] = ()
     joint: bool = False
-    # These three come from `policy_kwargs`.
+    # The next three come from `policy_kwargs`.
     head_arch: Sequence[int] = ()
     encoder_arch: Sequence[int] = (64,)
     noise_std_init: float = 0.5
+    layer_norm: bool = False  # between each hidden layer and its activation
 
     @property
     def is_plain(self) -> bool:
         """Whether SB3's own network would do."""
         extras = self.dueling or self.noisy or self.n_heads > 1 or self.prior_scale or self.tasks or self.head_arch
-        return not extras and type(self.distribution) is Scalar
+        return not (extras or self.layer_norm) and type(self.distribution) is Scalar
 
     @property
     def has_one_value_per_action(self) -> bool:
@@ -122,15 +123,19 @@ class QNetwork(sb3.QNetwork):
         sizes = [self.features_dim, *self.net_arch]
         self.q_net = Stack(*self._trunk(sizes), *self._head(sizes[-1]))
 
+    def _hidden_layers(self, sizes: Sequence[int], members: int) -> list[nn.Module]:
+        architecture = self.architecture
+        return hidden_layers(sizes, self.activation_fn, members, architecture.noise_std, architecture.layer_norm)
+
     def _trunk(self, sizes: Sequence[int]) -> list[nn.Module]:
-        return hidden_layers(sizes, self.activation_fn, self.architecture.trunk_members, self.architecture.noise_std)
+        return self._hidden_layers(sizes, self.architecture.trunk_members)
 
     def _head(self, in_features: int) -> list[nn.Module]:
         """Make a head, whose outputs are the atoms of each action of each branch and then of the dueling value."""
         architecture = self.architecture
         sizes = [in_features, *architecture.head_arch]
         n_outputs = (self.actions.exists.size + architecture.dueling) * architecture.distribution.n_outputs
-        hidden = hidden_layers(sizes, self.activation_fn, architecture.n_heads, architecture.noise_std)
+        hidden = self._hidden_layers(sizes, architecture.n_heads)
         return [*hidden, dense(sizes[-1], n_outputs, architecture.n_heads, architecture.noise_std)]
 
     def _make_prior(self) -> "QNetwork":
@@ -194,7 +199,7 @@ class QNetwork(sb3.QNetwork):
         names = [
             name
             for prefix, layer in self.named_modules()
-            if isinstance(layer, Dense) and layer.members > 1
+            if isinstance(layer, Dense | EnsembleLayerNorm) and layer.members > 1
             for name, _ in layer.named_parameters(prefix)
         ]
         return {head: [Weights(name, head) for name in names] for head in range(n_heads)} if n_heads > 1 else {}

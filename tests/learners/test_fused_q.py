@@ -1,6 +1,8 @@
 """The fused DQN engine against autograd."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import wraps
 
 import numpy as np
 import pytest
@@ -12,9 +14,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_ext
 from sb3_ext.learners.replay import ReplaySource
+from sb3_ext.networks.q_network import Architecture
 from tests.toys import SMALL, VECTOR, Masked, Noise, OnStep, assert_same_weights, noise_env, two_tasks
 
-SIZES = st.lists(st.integers(1, 37), max_size=2)
 RULES = [
     None,
     "none",
@@ -27,13 +29,14 @@ RULES = [
 
 
 @st.composite
-def models(draw):
+def models(draw, narrowest=1):
     """A function from an engine's name to a model."""
+    sizes = st.lists(st.integers(narrowest, 37), max_size=2)
 
     def one_of(*values):
         return draw(st.sampled_from(values))
 
-    network = {"net_arch": draw(SIZES), "head_arch": draw(SIZES), "activation_fn": one_of(torch.nn.ReLU, torch.nn.Tanh)}
+    network = {"net_arch": draw(sizes), "head_arch": draw(sizes), "activation_fn": one_of(torch.nn.ReLU, torch.nn.Tanh)}
     # Adam divides by the gradient's size, so with the usual epsilon a mere rounding error takes a full step.
     network["optimizer_kwargs"] = {
         "eps": 1e-3,
@@ -67,7 +70,7 @@ def models(draw):
     if algorithm is sb3_ext.MultiHeadDQN:
         options["layout"], network["encoder_arch"] = (
             one_of("separate", "joint"),
-            [*draw(SIZES), draw(st.integers(1, 20))],
+            [*draw(sizes), draw(st.integers(narrowest, 20))],
         )
     spaces_ = {"actions": one_of(spaces.Discrete(3), spaces.MultiDiscrete([3, 2]))}
     spaces_["observations"] = (
@@ -102,6 +105,21 @@ def assert_same_updates(build, n_updates=3):
 @given(models())
 def test_loss_gradients_and_weights_are_those_of_autograd(build):
     assert_same_updates(build)
+
+
+# Over very few features, a LayerNorm can divide by so small a deviation that rounding alone exceeds the tolerance.
+@settings(max_examples=80)
+@given(models(narrowest=6))
+def test_with_layer_norm_they_are_too(build):
+    construct = sb3_ext.DQNPolicy.__init__
+
+    @wraps(construct)
+    def normalized(*args, architecture=None, **kwargs):
+        construct(*args, architecture=replace(architecture or Architecture(), layer_norm=True), **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sb3_ext.DQNPolicy, "__init__", normalized)
+        assert_same_updates(build)
 
 
 def wide(engine, tasks=False):
