@@ -70,7 +70,7 @@ class EpisodeLog(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> GymResetReturn:
         if self._replays:
-            ours = our_private_attributes(type(self.env))  # which our envs' `reset` sets anew
+            ours = our_private_attributes(self.env)  # which our envs' `reset` sets anew
             numbers = {name: x for name, x in vars(self.env).items() if type(x) in _NUMBERS and name not in ours}
             self._start = {"seed": seed, "options": options, "numbers": numbers, "generators": self._generators()}
             self._emulator = self.env.ale.cloneState(include_rng=True) if hasattr(self.env, "ale") else None
@@ -145,8 +145,8 @@ class EpisodeLog(gymnasium.Wrapper):
 
     def _set_generators(self, states: State) -> None:
         for name, state in states.items():
-            if type(generator := vars(self.env).get(name)) in _GENERATORS:
-                set_generator_state(generator, state)
+            if type(vars(self.env).get(name)) in _GENERATORS:
+                set_generator_state(vars(self.env)[name], state)
 
 
 class RecentMonitor(Monitor):

@@ -109,7 +109,7 @@ def restore(holder: object, saved: State) -> None:
 
 def capture_attributes(holder: object, skip: Collection[str] = (), within: tuple[int, ...] = ()) -> State:
     """Take `holder`'s plain attributes as `values`, and the state of its `parts`. `within` are its holders' ids."""
-    within, skip = (*within, id(holder)), {*skip, *our_private_attributes(type(holder))}
+    within, skip = (*within, id(holder)), {*skip, *our_private_attributes(holder)}
     members = {name: member for name, member in _members(holder).items() if name not in skip}
     values = {name: member for name, member in members.items() if is_plain(member)}
     others = {name: member for name, member in members.items() if name not in values and id(member) not in within}
@@ -118,7 +118,7 @@ def capture_attributes(holder: object, skip: Collection[str] = (), within: tuple
 
 def restore_attributes(holder: object, saved: State, skip: Collection[str] = ()) -> None:
     """Put back what `capture_attributes` took."""
-    members, skip = _members(holder), {*skip, *our_private_attributes(type(holder))}
+    members, skip = _members(holder), {*skip, *our_private_attributes(holder)}
     for name, value in saved["values"].items():
         if name not in skip:
             _assign(holder, name, members.get(name), value)
@@ -127,9 +127,14 @@ def restore_attributes(holder: object, saved: State, skip: Collection[str] = ())
             restore(members[name], part)
 
 
+def our_private_attributes(holder: object) -> frozenset[str]:
+    """Name the private attributes that our classes give `holder`, less those of the classes that they extend."""
+    cls: type = type(holder)
+    return _our_private_attributes(cls)
+
+
 @cache
-def our_private_attributes(cls: type) -> frozenset[str]:
-    """The private attributes that our classes give an instance of `cls`, less those of the classes that they extend."""
+def _our_private_attributes(cls: type) -> frozenset[str]:
     ours = [base for base in cls.__mro__ if _is_ours(base)]
     extended = {base for own in ours for base in own.__mro__ if not _is_ours(base)}
     names = set().union(*map(_assigned_by, ours)).difference(*map(_assigned_by, extended))

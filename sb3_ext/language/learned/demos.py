@@ -131,7 +131,7 @@ class _BabyAIOutcome(gymnasium.Wrapper):
 
     def step(self, action: int) -> GymStepReturn:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return observation, reward, terminated, truncated, info | {"is_success": float(reward) > 0}
+        return observation, float(reward), terminated, truncated, info | {"is_success": float(reward) > 0}
 
 
 def agent_actor(agent: Any, venv: VecEnv, deterministic: bool) -> Actor:
