@@ -106,10 +106,11 @@ def _enjoy(args: argparse.Namespace) -> None:
     played = playback(args, **_rendering(args))
     with ExitStack() as stack:
         env = stack.enter_context(closing(played.env))
+        names = env.get_attr("task_name") if played.recipe.tasks else [played.recipe.env_id] * env.num_envs
         try:
             if args.video:
                 env = stack.enter_context(recorded(env, args.video, args.fps))
-            log = stack.enter_context(closing(_EpisodeLog(list(played.recipe.tasks) or [played.recipe.env_id], args)))
+            log = stack.enter_context(closing(_EpisodeLog(names, args)))
         except OSError as error:
             raise InputError(f"cannot write to {error.filename}: {error.strerror}") from error
         bar = stack.enter_context(tqdm(total=steps, unit="step", disable=not args.progress))
@@ -154,22 +155,21 @@ def _rendering(args: argparse.Namespace) -> dict[str, str]:
 
 
 class _EpisodeLog:
-    """Prints each episode as it ends and a summary when closed, which Ctrl-C does too."""
+    """Prints each episode as it ends and a summary when closed, which Ctrl-C does too. `names` has each env's."""
 
     def __init__(self, names: list[str], args: argparse.Namespace) -> None:
         from stable_baselines3.common.monitor import ResultsWriter
 
         self._names, self._verbose = names, args.verbose
         self._returns: dict[str, list[float]] = defaultdict(list)
-        slots = range(args.n_envs * len(names)) if args.reward_log else ()
         self._writers = [
-            ResultsWriter(f"{args.reward_log}/{slot}", {"t_start": time.time(), "env_id": names[slot % len(names)]})
-            for slot in slots
+            ResultsWriter(f"{args.reward_log}/{slot}", {"t_start": time.time(), "env_id": name})
+            for slot, name in enumerate(names if args.reward_log else ())
         ]
 
     def add(self, infos: "list[Info]") -> None:
         for slot, episode in ((slot, info["episode"]) for slot, info in enumerate(infos) if "episode" in info):
-            name = self._names[slot % len(self._names)]
+            name = self._names[slot]
             self._returns[name].append(float(episode["r"]))
             if self._writers:
                 self._writers[slot].write_row({key: episode[key] for key in "rlt"})
@@ -179,7 +179,7 @@ class _EpisodeLog:
     def close(self) -> None:
         for writer in self._writers:
             writer.close()
-        for name in self._names if self._verbose else ():
+        for name in dict.fromkeys(self._names) if self._verbose else ():
             if returns := self._returns[name]:
                 mean, deviation = statistics.fmean(returns), statistics.pstdev(returns)
                 print(f"{name}: mean return {mean:.2f} +/- {deviation:.2f} over {len(returns)} episodes")

@@ -166,7 +166,7 @@ def _scores_table(tasks: Mapping[str, Sequence[Group]], rankings: Mapping[str, S
         ranking = {each.groups[0]: each for each in rankings[task]}
         for group in [*ranking, *(each for each in groups if each not in ranking and task in each.first.tasks)]:
             sources = dict.fromkeys(run.scores[task].source if task in run.scores else "none" for run in group.runs)
-            steps = _span(run.steps // len(run.tasks) for run in group.runs)
+            steps = _span(int(run.steps // run.steps_per_own_step(task)) for run in group.runs)
             figures = [""] * 4
             if group in ranking:
                 figures = [_number(fmean(group.scores(task))), *_ranking_cells(ranking[group], rankings[task][0])]

@@ -65,13 +65,16 @@ class Episodes(NamedTuple):
     longest: float  # in the same steps
 
     @classmethod
-    def read(cls, run: Path, n_envs: int, n_tasks: int, asynchronous: bool, notes: list[str]) -> "Episodes":
-        """Merge the monitor files. Where the envs step together, each tells the run's steps without the others."""
+    def read(cls, run: Path, n_envs: int, env_tasks: list[int], asynchronous: bool, notes: list[str]) -> "Episodes":
+        """Merge the monitor files. Where the envs step together, each tells the run's steps without the others.
+
+        `env_tasks` has the task of each of the `n_envs` envs, and starts over if it is shorter.
+        """
         files = {path: path.name.partition(".")[0] for path in sorted(run.glob("*.monitor.csv")) if path.is_file()}
-        n_slots, tables = max(n_envs * n_tasks, len(files)), [np.empty((0, 5))]
+        n_slots, tables = max(n_envs, len(files)), [np.empty((0, 5))]
         for path, slot in files.items():
             returns, lengths, seconds = _read_monitor(path, notes).T
-            task = np.full(len(returns), int(slot) % n_tasks if slot.isdecimal() else 0)
+            task = np.full(len(returns), env_tasks[int(slot) % len(env_tasks)] if slot.isdecimal() else 0)
             tables.append(np.column_stack([returns, n_slots * lengths.cumsum(), seconds, task, n_slots * lengths]))
         table = np.concatenate(tables)
         returns, steps, seconds, tasks, lengths = table[table[:, 2 if asynchronous else 1].argsort(kind="stable")].T

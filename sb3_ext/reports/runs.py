@@ -64,6 +64,7 @@ class ReportedRun:
     budget: int
     settings: dict[str, str]
     tasks: list[str]
+    env_tasks: list[int]  # the task of each env; one round of them, where the record does not say
     conf_file: str
     steps: int = 0
     seconds: float | None = None
@@ -75,6 +76,10 @@ class ReportedRun:
     @property
     def is_finished(self) -> bool:
         return self.status == "finished"
+
+    def steps_per_own_step(self, task: str) -> float:
+        """Give the number of steps that the whole run takes for each step of `task`."""
+        return len(self.env_tasks) / self.env_tasks.count(self.tasks.index(task))
 
 
 class _Description(NamedTuple):
@@ -102,6 +107,7 @@ def read_run(path: Path, notes: list[str]) -> ReportedRun:
         budget=record["n_timesteps"],
         settings=_flat_settings(config | {"n_timesteps": record["n_timesteps"]}, flags),
         tasks=named or [env],
+        env_tasks=_recorded_tasks(record, len(named)) or list(range(len(named) or 1)),
         conf_file=str(flags.get("conf_file") or ""),
     )
 
@@ -211,9 +217,17 @@ def _as_text(value: object) -> str:
     return str(value)
 
 
+def _recorded_tasks(record: Document, n_tasks: int) -> list[int]:
+    """Read the task of each env. It is empty for a single task, for a run of 0.1.0, and where it is damaged."""
+    tasks = record.get("env_tasks")
+    if isinstance(tasks, list) and all(type(task) is int for task in tasks) and set(tasks) == set(range(n_tasks)):
+        return tasks
+    return []
+
+
 def _read_episodes(run: ReportedRun, config: Document, elapsed: Curve | None, notes: list[str]) -> Episodes:
-    n_envs = _count(config.get("n_envs")) or 1
-    episodes = Episodes.read(run.path, n_envs, len(run.tasks), bool(config.get("asynchronous")), notes)
+    n_envs = max((_count(config.get("n_envs")) or 1) * len(run.tasks), len(run.env_tasks))
+    episodes = Episodes.read(run.path, n_envs, run.env_tasks, bool(config.get("asynchronous")), notes)
     if config.get("env_wrapper"):
         episodes = episodes.in_agent_steps(run.steps or run.budget * run.is_finished)
     return episodes if elapsed is None else episodes.without_pauses(elapsed)
@@ -253,7 +267,7 @@ def _stage_labels(language: object) -> dict[str, str]:
 def _add_metrics(run: ReportedRun, task: str, metrics: dict[str, Curve], keys: dict[Kind, tuple[str, ...]]) -> None:
     for kind, choices in keys.items():
         if series := next((metrics[key] for key in choices if key in metrics), None):
-            run.curves[task, kind] = Curve.smoothed(series.x / len(run.tasks), series.y)
+            run.curves[task, kind] = Curve.smoothed(series.x / run.steps_per_own_step(task), series.y)
             if kind is Kind.TRAINING:
                 run.scores[task] = Score(float(series.y[-1]), "training episodes")
 
@@ -261,14 +275,14 @@ def _add_metrics(run: ReportedRun, task: str, metrics: dict[str, Curve], keys: d
 def _add_training(run: ReportedRun, task: str, episodes: Episodes, elapsed: Curve | None) -> None:
     if (own := episodes.tasks == run.tasks.index(task)).any():
         returns = episodes.returns[own]
-        run.curves[task, Kind.TRAINING] = Curve.smoothed(episodes.steps[own] / len(run.tasks), returns)
+        run.curves[task, Kind.TRAINING] = Curve.smoothed(episodes.steps[own] / run.steps_per_own_step(task), returns)
         run.curves[task, Kind.TRAINING_BY_TIME] = Curve.smoothed(episodes.seconds[own], returns)
         run.scores[task] = Score(float(returns[-RECENT_EPISODES:].mean()), "training episodes")
     elif elapsed and (logged := run.curves.get((task, Kind.TRAINING))):  # as ARS's workers keep no monitor files
         passed = np.diff(elapsed.y, prepend=0)
         seconds = np.where(passed < 0, elapsed.y, passed).cumsum()  # the clock starts again at a resume
         run.curves[task, Kind.TRAINING_BY_TIME] = Curve(
-            np.interp(logged.x * len(run.tasks), elapsed.x, seconds), logged.y
+            np.interp(logged.x * run.steps_per_own_step(task), elapsed.x, seconds), logged.y
         )
 
 
@@ -278,7 +292,7 @@ def _add_evaluations(run: ReportedRun, task: str, periodic: Curve | None, final:
         earlier = steps < run.steps
         steps, returns = np.append(steps[earlier], run.steps), np.append(returns[earlier], final)
     if len(steps):
-        run.curves[task, Kind.EVALUATION] = Curve.smoothed(steps / len(run.tasks), returns)
+        run.curves[task, Kind.EVALUATION] = Curve.smoothed(steps / run.steps_per_own_step(task), returns)
         run.scores[task] = Score(float(returns[-1]), "last evaluation" if final is None else "final evaluation")
 
 

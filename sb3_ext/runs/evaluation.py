@@ -22,6 +22,7 @@ from sb3_ext.config import RunConfig, RunSettings
 from sb3_ext.config.env_ids import find_env, is_atari, is_minigrid
 from sb3_ext.config.environments import build_env, frame_skip_fix
 from sb3_ext.config.recipe import EnvRecipe, TaskRecipe
+from sb3_ext.envs.tasks import TaskSet
 from sb3_ext.errors import InputError
 from sb3_ext.runs.saving import save_model
 from sb3_ext.storage.files import atomic_write
@@ -184,12 +185,12 @@ def evaluate(
         Evaluation(action_counts=[0] * int(space.n)) if isinstance(space, spaces.Discrete) else Evaluation()
         for space in action_spaces
     ]
-    copies = venv.num_envs // len(results)
-    slots = [
-        _Slot(result, space, _share(episodes, copy, copies), _share(steps, copy, copies))
-        for copy in range(copies)
-        for result, space in zip(results, action_spaces, strict=True)
-    ]
+    env_tasks = TaskSet.of(venv).env_tasks.tolist() if tasks else [0] * venv.num_envs
+    slots = []
+    for slot, task in enumerate(env_tasks):
+        copy, copies = env_tasks[:slot].count(task), env_tasks.count(task)
+        shares = _share(episodes, copy, copies), _share(steps, copy, copies)
+        slots.append(_Slot(results[task], action_spaces[task], *shares))
     with _isolated(model, seed):
         _play(model, venv, slots, deterministic, epsilon, seed)
     return Evaluation.of_tasks(results, tasks) if tasks else results[0]

@@ -23,6 +23,7 @@ from sb3_ext.algorithms.off_policy import OffPolicyExtension
 from sb3_ext.config import RunConfig, RunSettings
 from sb3_ext.config.documents import dump_yaml
 from sb3_ext.config.env_ids import own_module
+from sb3_ext.envs.tasks import assign_slots
 from sb3_ext.rules.schedules import Clocks, callable_for_sb3
 from sb3_ext.storage.files import atomic_write
 from sb3_ext.storage.model_zip import SCHEDULED_KEYS, TARGET_COUNTERS
@@ -53,6 +54,8 @@ def describe_run(config: RunConfig, folder: RunFolder) -> None:
     record |= {"seed": config.settings.seed, "n_timesteps": config.n_timesteps, "timesteps": 0, "started": now()}
     if module := own_module(config.env):
         record["env_module"] = module
+    if tasks := config.recipe.tasks:  # says whose each monitor file is
+        record["env_tasks"] = assign_slots([config.training.n_envs] * len(tasks)).tolist()
     folder.write_record(record | {"versions": _versions(), "git_commit": _git_commit()})
 
 

@@ -26,6 +26,21 @@ def test_episodes_of_several_envs_are_placed_in_the_steps_of_the_whole_run(tmp_p
     assert run.scores["Toy-v0"] == (pytest.approx(10 / 3), "training episodes")
 
 
+@pytest.mark.parametrize(
+    ("env_tasks", "of_b"),
+    [([0, 1, 1, 1], [1, 2, 3]), (None, [1, 3]), ([0, 2, 1, 1], [1, 3]), ("some", [1, 3])],
+    ids=["recorded", "of 0.1.0", "out of range", "no list"],
+)
+def test_each_monitor_file_counts_for_the_task_that_the_record_gives_it(tmp_path, env_tasks, of_b):
+    path = write_run(tmp_path, tasks=["a", "b"], n_envs=2)
+    (path / "run.json").write_text(json.dumps(json.loads((path / "run.json").read_text()) | {"env_tasks": env_tasks}))
+    for slot in range(4):
+        write_monitor(path / f"{slot}.monitor.csv", [slot])
+    run = read_run(path, [])
+    assert run.scores["b"].value == np.mean(of_b)
+    assert run.curves["b", Kind.TRAINING].x.max() == 10 * len(of_b)
+
+
 def test_asynchronous_envs_are_put_in_order_by_their_clock(tmp_path):
     write_run(tmp_path, returns=[1, 2, 3], n_envs=2, asynchronous="workers")
     (tmp_path / "1.monitor.csv").write_text("r,l,t\n7,5,2.5\n")

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
+from sb3_ext import make_multitask_env
 from sb3_ext.config import EnvRecipe, environments, load_config
 from sb3_ext.config.environments import build_env
 from sb3_ext.errors import InputError
@@ -78,6 +79,13 @@ def test_the_normalised_score():
     result = evaluate(Always(0), env("both", n_envs=2, tasks=tasks), episodes=3, tasks=scales)
     assert [task.score for task in result.tasks.values()] == [0.5, 0.75] and result.score == 0.625
     assert result.to_dict()["tasks"]["b"]["episodes"] == 3
+
+
+def test_each_task_plays_its_episodes_however_many_envs_it_has():
+    tasks = {"a": "toy/Walk-v0", "b": {"env": "toy/Walk-v0", "env_kwargs": {"pay": -2}}}
+    scales = [TaskScale("a", 3, 1, 9), TaskScale("b", 3, -40, 0)]
+    result = evaluate(Always(0), make_multitask_env(tasks, {"a": 1, "b": 3}), episodes=4, tasks=scales)
+    assert [task.returns for task in result.tasks.values()] == [[5] * 4, [-10] * 4]
 
 
 def test_the_reference_is_the_yamls_or_the_envs():
