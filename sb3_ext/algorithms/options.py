@@ -54,6 +54,7 @@ class Option:
     :param search: the range in which `tune` searches it, where an algorithm's default space names it
     :param search_settings: the same for the settings of a choice
     :param build: makes a part from the option's name and its plain data. Without it, `kind` checks the value.
+    :param shapes_network: weights fit only a network with the same value, so `train -i` takes it from the agent
     :param is_sb3s: SB3 declares and stores this argument, and we only check it
     :param kind: the annotation that the option is declared with
     """
@@ -65,6 +66,7 @@ class Option:
     search: SearchRange | None = None
     search_settings: Mapping[str, SearchRange] | None = None
     build: Callable[..., object] | None = None
+    shapes_network: bool = False
     is_sb3s: bool = False
     kind: object = None
 
@@ -238,12 +240,14 @@ class DQNOptions(OffPolicyOptions):
         "The last layer gives a value and advantages, centred on their mean.",
         paper="Wang et al., 2016",
         search=[False, True],
+        shapes_network=True,
     )
     noisy: bool = option(
         False,
         "Factorised noise on every dense layer after the features extractor. It is drawn for each step and each "
         "update, and is off when `deterministic`.",
         paper="Fortunato et al., 2018",
+        shapes_network=True,
     )
     distribution: ValueDistribution = option(
         "scalar",
@@ -251,6 +255,7 @@ class DQNOptions(OffPolicyOptions):
         "`quantile`: `n_quantiles` 32.",
         paper="Bellemare et al., 2017; Dabney et al., 2018",
         build=lambda key, choice: build_choice(key, choice, DISTRIBUTIONS, ValueDistribution),
+        shapes_network=True,
     )
     loss: Loss | None = option(
         None,
@@ -280,9 +285,12 @@ class DQNOptions(OffPolicyOptions):
         "The size of the ensemble. Each head bootstraps from its own target.",
         paper="Osband et al., 2016",
         search=[1, 3, 5],
+        shapes_network=True,
     )
     shared_trunk: bool = option(
-        True, "`False` gives each head its own `net_arch` layers. The features extractor stays shared."
+        True,
+        "`False` gives each head its own `net_arch` layers. The features extractor stays shared.",
+        shapes_network=True,
     )
     bootstrap_probability: Share = option(
         1.0,
@@ -295,6 +303,7 @@ class DQNOptions(OffPolicyOptions):
         "Adds this multiple of a fixed random network to the outputs.",
         paper="Osband et al., 2018",
         search={"low": 0.1, "high": 10.0, "log": True},
+        shapes_network=True,
     )
     head_aggregation: Literal["mean", "vote"] = option(
         "mean", "Or `vote`, with ties going to the mean: the ensemble's action when `deterministic`."
@@ -395,7 +404,9 @@ class MultiHeadDQNOptions(DQNOptions):
     """The options of `MultiHeadDQN`."""
 
     layout: Layout = option(
-        "separate", "`separate`, where a head sees its own task alone, or `joint`, for bodies that act together."
+        "separate",
+        "`separate`, where a head sees its own task alone, or `joint`, for bodies that act together.",
+        shapes_network=True,
     )
 
     def _combine(self) -> None:
@@ -482,6 +493,7 @@ class ActorCriticOptions(OffPolicyOptions):
         False,
         "Batch normalisation of the actor's input and hidden layers. It learns from batch statistics and acts on the "
         "running ones. SB3 cannot load such a model.",
+        shapes_network=True,
     )
 
     def _combine(self) -> None:

@@ -23,6 +23,7 @@ from stable_baselines3.common.save_util import save_to_zip_file
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_ext.algorithms.extension import MODEL_FORMAT, Extension
+from sb3_ext.algorithms.options import ActorCriticOptions, MultiHeadDQNOptions
 from sb3_ext.config.registry import NAME_OF_CLASS, algorithm_name, keyword_parameters
 from sb3_ext.errors import InputError, OptionError, did_you_mean, notice
 from sb3_ext.loading.environments import spaces_for
@@ -40,16 +41,11 @@ from sb3_ext.storage.state import restore_attributes
 FORMAT_ATTRIBUTE = "sb3_ext_format"
 REFUSALS = (AssertionError, ValueError, TypeError, NotImplementedError, RuntimeError)  # how SB3 refuses its arguments
 # The options that shape a network, each with its value in a model that lacks it.
-PLAIN_NETWORK: dict[str, object] = {
-    "use_sde": False,
-    "dueling": False,
-    "noisy": False,
-    "distribution": "scalar",
-    "n_heads": 1,
-    "shared_trunk": True,
-    "prior_scale": 0.0,
-    "layout": "separate",
-    "batch_norm_actor": False,
+PLAIN_NETWORK: dict[str, object] = {"use_sde": False} | {
+    name: option.default
+    for schema in (MultiHeadDQNOptions, ActorCriticOptions)
+    for name, option in schema.declared.items()
+    if option.shapes_network
 }
 # Algorithms that can take over each other's networks.
 _FAMILIES = ({"a2c", "ppo", "trpo"}, {"ddpg", "td3"}, {"dqn", "rainbow", "bootstrapped_dqn", "sarsa"})
