@@ -70,6 +70,7 @@ class DQN(OffPolicyExtension, sb3.DQN):
     :param double: choose the next action with the online network
     :param dueling: learn a state value and advantages
     :param noisy: learn noise on the weights, which explores
+    :param layer_norm: normalise each hidden layer before its activation
     :param distribution: scalar, categorical or quantile
     :param loss: huber (the default) or mse
     :param replay: uniform or prioritized
@@ -143,6 +144,7 @@ class DQN(OffPolicyExtension, sb3.DQN):
         double: bool = False,
         dueling: bool = False,
         noisy: bool = False,
+        layer_norm: bool = False,
         distribution: Choice = "scalar",
         loss: Choice | None = None,
         replay: Choice = "uniform",

@@ -249,6 +249,13 @@ class DQNOptions(OffPolicyOptions):
         paper="Fortunato et al., 2018",
         shapes_network=True,
     )
+    layer_norm: bool = option(
+        False,
+        "A LayerNorm between each hidden layer and its activation.",
+        paper="Ba et al., 2016",
+        search=[False, True],
+        shapes_network=True,
+    )
     distribution: ValueDistribution = option(
         "scalar",
         "`categorical`: `n_atoms` 51, `v_min` -10, `v_max` 10. The range must cover the discounted returns. "
@@ -329,6 +336,7 @@ class DQNOptions(OffPolicyOptions):
         self.architecture = Architecture(
             dueling=self.dueling,
             noisy=self.noisy,
+            layer_norm=self.layer_norm,
             distribution=self.distribution,
             n_heads=self.n_heads,
             shared_trunk=self.shared_trunk,

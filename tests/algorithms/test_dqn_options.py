@@ -19,6 +19,7 @@ OPTIONS = {
     "double": {"double": True},
     "dueling": {"dueling": True},
     "noisy": {"noisy": True},
+    "layer_norm": {"layer_norm": True},
     "categorical": {"distribution": {"type": "categorical", "n_atoms": 5}},
     "quantile": {"distribution": {"type": "quantile", "n_quantiles": 3}},
     "mse": {"loss": "mse"},

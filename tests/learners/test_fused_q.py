@@ -1,8 +1,7 @@
 """The fused DQN engine against autograd."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import wraps
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_ext
 from sb3_ext.learners.replay import ReplaySource
-from sb3_ext.networks.q_network import Architecture
 from tests.toys import SMALL, VECTOR, Masked, Noise, OnStep, assert_same_weights, noise_env, two_tasks
 
 RULES = [
@@ -77,12 +75,13 @@ def models(draw, narrowest=1):
         VECTOR if env is Masked else one_of(VECTOR, spaces.Discrete(9), spaces.Box(-1, 1, (2, 4), np.float64))
     )
 
-    def build(engine):
+    def build(engine, **more):
         venv = two_tasks(2, env) if algorithm is sb3_ext.MultiHeadDQN else noise_env(4, env, **spaces_)
         return algorithm(
             "MlpPolicy",
             venv,
-            **SMALL | options | {"learning_starts": 99, "learning_rate": 1e-3, "train_freq": 6, "engine": engine},
+            **SMALL | options | more | {"learning_starts": 99, "learning_rate": 1e-3, "train_freq": 6},
+            engine=engine,
         )
 
     return build
@@ -111,15 +110,7 @@ def test_loss_gradients_and_weights_are_those_of_autograd(build):
 @settings(max_examples=80)
 @given(models(narrowest=6))
 def test_with_layer_norm_they_are_too(build):
-    construct = sb3_ext.DQNPolicy.__init__
-
-    @wraps(construct)
-    def normalized(*args, architecture=None, **kwargs):
-        construct(*args, architecture=replace(architecture or Architecture(), layer_norm=True), **kwargs)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sb3_ext.DQNPolicy, "__init__", normalized)
-        assert_same_updates(build)
+    assert_same_updates(partial(build, layer_norm=True))
 
 
 def wide(engine, tasks=False):
