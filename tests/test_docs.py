@@ -86,3 +86,13 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_architecture_page_lists_the_public_modules_and_names_real_files():
+    from tests.release.interface import DOCUMENTED_MODULES, STORED_MODULES
+
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    public = text.partition("| Public because")[2].partition("\n\n")[0]
+    assert re.findall(r"`(\w+\.\w+)`", public) == [*DOCUMENTED_MODULES, *STORED_MODULES]
+    for path in re.findall(r"`(\w+(?:/\w+)+\.py)`", text):
+        assert (ROOT / "sb3_ext" / path).exists() or (ROOT / path).exists(), path
