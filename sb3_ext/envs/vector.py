@@ -24,7 +24,6 @@ from stable_baselines3.common.type_aliases import GymResetReturn
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_ext.envs.lean import LeanVecEnv
 from sb3_ext.envs.observations import Info, rows, set_rows, text_keys, without_text
 from sb3_ext.errors import InputError, OptionError, did_you_mean
 from sb3_ext.rules.validation import Count, validated
@@ -87,7 +86,7 @@ def make_vec_env(
             return without_text(wrapper_class(env, **kwargs) if wrapper_class else env)
 
         return env_util.make_vec_env(
-            env_id, n_envs, seed, start_index, monitor_dir, wrap, env_kwargs, vec_env_cls or LeanVecEnv, vec_env_kwargs,
+            env_id, n_envs, seed, start_index, monitor_dir, wrap, env_kwargs, vec_env_cls, vec_env_kwargs,
             monitor_kwargs, wrapper_kwargs,
         )  # fmt: skip
 

@@ -50,7 +50,7 @@ def test_a_users_vec_env_is_left_as_it_is_and_ours_are_lean():
     users = DummyVecEnv([Noise])
     assert sb3_ext.DQN("MlpPolicy", users, engine="torch", **SMALL).env is users and type(users) is DummyVecEnv
     ours = [sb3_ext.DQN("MlpPolicy", env, engine="torch", **SMALL).env for env in ("CartPole-v1", Noise())]
-    ours += [sb3_ext.make_vec_env("CartPole-v1"), sb3_ext.make_multitask_env(["CartPole-v1"])]
+    ours += [sb3_ext.make_multitask_env(["CartPole-v1"])]
     assert {type(venv) for venv in ours} == {LeanVecEnv}
 
 

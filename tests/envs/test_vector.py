@@ -9,7 +9,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 import sb3_ext
 from sb3_ext import InputError, as_vec_env, make_vec_env
-from sb3_ext.envs.lean import LeanVecEnv
 
 envpool = pytest.importorskip("envpool")
 
@@ -80,7 +79,7 @@ def test_the_gymnasium_backend_reports_the_return_from_inside_a_reward_wrapper()
         return gymnasium.wrappers.TransformReward(env, lambda reward: 2 * reward)
 
     made = [make_vec_env(Walk, 3, wrapper_class=doubled, backend=backend) for backend in ("gymnasium", None)]
-    assert type(made[1]) is LeanVecEnv
+    assert type(made[1]) is DummyVecEnv
     assert_same_steps(*made)
 
 
