@@ -2,7 +2,8 @@
 
     python -m benchmarks.report_cost
 
-Times are CPU times, but for that of `progress.png`, which includes its waits for the disk.
+Times are CPU times, but for that of `progress.png`, which includes its waits for the disk. It leaves out
+the import of Matplotlib, which a warm-up run has paid for.
 """
 
 import json
@@ -55,7 +56,9 @@ def plot_share(algo: str, seed: int, logs: Path) -> dict[str, float]:
 
         return call
 
-    with patch.multiple(ProgressPlot, write=timed(ProgressPlot.write), close=timed(ProgressPlot.close)):
+    with patch.multiple(
+        ProgressPlot, **{name: timed(vars(ProgressPlot)[name]) for name in ("__init__", "write", "close")}
+    ):
         start = perf_counter()
         train(algo, seed, logs)
         return {"seconds": round(perf_counter() - start, 2), "in_plot": round(sum(spent), 4)}

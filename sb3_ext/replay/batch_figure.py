@@ -11,6 +11,7 @@ import torch
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.offsetbox import AnchoredOffsetbox, HPacker, OffsetBox, OffsetImage, TextArea, VPacker
+from matplotlib.transforms import Bbox
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from sb3_ext.networks.small_cnn import has_channels_first
@@ -88,7 +89,8 @@ def _text(text: str) -> OffsetBox:
 
 def _grid(rows: Sequence[Sequence[OffsetBox]]) -> FigureCanvasAgg:
     """Make a canvas that just holds the cells. Each starts at a whole pixel, so that frames are not resampled."""
-    canvas = FigureCanvasAgg(figure := Figure(dpi=_DPI, facecolor=_BACKGROUND, layout="none"))
+    canvas = FigureCanvasAgg(figure := Figure(dpi=_DPI, facecolor=_BACKGROUND))
+    figure.set_layout_engine("none")
     anchored = partial(AnchoredOffsetbox, "upper left", pad=0, borderpad=0, frameon=False, bbox_to_anchor=(0, 0))
     boxes = [[anchored(child=cell) for cell in row] for row in rows]
     sizes = np.ceil([[figure.add_artist(box).get_window_extent().size for box in row] for row in boxes]) + _MARGIN
@@ -96,5 +98,5 @@ def _grid(rows: Sequence[Sequence[OffsetBox]]) -> FigureCanvasAgg:
     figure.set_size_inches(lefts[-1] / _DPI, tops[-1] / _DPI)
     for row, top in zip(boxes, tops, strict=False):
         for box, left in zip(row, lefts, strict=False):
-            box.set_bbox_to_anchor((left, tops[-1] - top))
+            box.set_bbox_to_anchor(Bbox.from_bounds(left, tops[-1] - top, 0, 0))
     return canvas

@@ -45,8 +45,6 @@ STYLE = {
     "axes.titley": 1.0,
     "svg.fonttype": "none",
     "svg.hashsalt": "sb3-ext",
-    "figure.constrained_layout.use": False,
-    "figure.autolayout": False,
 }
 
 Colours = Mapping[str, str]  # by label. A group that has none is grey.

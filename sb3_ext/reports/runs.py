@@ -20,6 +20,10 @@ from sb3_ext.reports.logs import Episodes, read_evaluations, read_metrics
 from sb3_ext.runs.metric_rows import POLICY_LOSS_KEYS, VALUE_LOSS_KEYS, is_drawable, training_return_key
 from sb3_ext.storage.run_folder import METRICS, RECORD, RunFolder
 
+RECENT_EPISODES = 100
+_ELAPSED, _STEP = "time/time_elapsed", "step"
+_FLAGS_THAT_CHANGE_THE_RESULT = ("trained_agent", "preload_replay", "eval_env_kwargs")
+
 
 class Kind(Enum):
     """What a curve shows."""
@@ -34,12 +38,7 @@ class Kind(Enum):
     SHAPED_RETURN = auto()
 
 
-RECENT_EPISODES = 100
-_ELAPSED, _STEP = "time/time_elapsed", "step"
 _SHAPING_KEYS = {Kind.TRUE_RETURN: "shaping/true_return", Kind.SHAPED_RETURN: "shaping/shaped_return"}
-_FLAGS_THAT_CHANGE_THE_RESULT = ("trained_agent", "preload_replay", "eval_env_kwargs")
-
-Document = dict[str, Any]  # as a JSON or YAML file has it, unchecked
 
 
 class Score(NamedTuple):
@@ -85,9 +84,9 @@ class ReportedRun:
 class _Description(NamedTuple):
     """What a run's folder says of it, apart from its logs."""
 
-    record: Document  # as `run.json` has it
-    config: Document
-    flags: Document
+    record: dict[str, Any]  # as `run.json` has it
+    config: dict[str, Any]
+    flags: dict[str, Any]
 
 
 def read_run(path: Path, notes: list[str]) -> ReportedRun:
@@ -178,7 +177,7 @@ def zoo_settings_folder(run: Path) -> Path | None:
     return next((path.parent for path in sorted(run.glob("*/args.yml"))), None)
 
 
-def _read_mapping(path: Path) -> Document:
+def _read_mapping(path: Path) -> dict[str, Any]:
     data = read_document(path, stored=True).data if path.is_file() else None
     if not isinstance(data, dict):
         raise InputError(f"{path} is missing or damaged")
@@ -217,7 +216,7 @@ def _as_text(value: object) -> str:
     return str(value)
 
 
-def _recorded_tasks(record: Document, n_tasks: int) -> list[int]:
+def _recorded_tasks(record: dict[str, Any], n_tasks: int) -> list[int]:
     """Read the task of each env. It is empty for a single task, for a run of 0.1.0, and where it is damaged."""
     tasks = record.get("env_tasks")
     if isinstance(tasks, list) and all(type(task) is int for task in tasks) and set(tasks) == set(range(n_tasks)):
@@ -225,7 +224,7 @@ def _recorded_tasks(record: Document, n_tasks: int) -> list[int]:
     return []
 
 
-def _read_episodes(run: ReportedRun, config: Document, elapsed: Curve | None, notes: list[str]) -> Episodes:
+def _read_episodes(run: ReportedRun, config: dict[str, Any], elapsed: Curve | None, notes: list[str]) -> Episodes:
     n_envs = max((_count(config.get("n_envs")) or 1) * len(run.tasks), len(run.env_tasks))
     episodes = Episodes.read(run.path, n_envs, run.env_tasks, bool(config.get("asynchronous")), notes)
     if config.get("env_wrapper"):
@@ -296,7 +295,7 @@ def _add_evaluations(run: ReportedRun, task: str, periodic: Curve | None, final:
         run.scores[task] = Score(float(returns[-1]), "last evaluation" if final is None else "final evaluation")
 
 
-def _of_final_evaluation(record: Document, task: str | None, name: str) -> float | None:
+def _of_final_evaluation(record: dict[str, Any], task: str | None, name: str) -> float | None:
     value = record
     for key in ("final_evaluation", *(() if task is None else ("tasks", task)), name):
         value = value.get(key, {}) if isinstance(value, dict) else {}

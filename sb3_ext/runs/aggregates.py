@@ -4,11 +4,6 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, median
 
 
-def interquartile_cut(n_scores: int) -> int:
-    """Count the scores that the interquartile mean leaves out at each end."""
-    return n_scores // 4
-
-
 def interquartile_mean(scores: Sequence[float]) -> float:
     """Average all but the lowest and the highest quarter, each rounded down (Agarwal et al., 2021)."""
     from scipy.stats import trim_mean  # slow to import

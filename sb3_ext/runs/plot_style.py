@@ -3,15 +3,18 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 BLUE, ORANGE, RED = "#2a6fb0", "#e08214", "#c0392b"
-_STYLE = {
+_STYLE: Any = {  # Matplotlib's stubs want every key as a literal
     "text.parse_math": False,  # the user's names stay text
     "text.usetex": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
     "grid.color": "0.92",
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
 }
 
 
@@ -21,8 +24,7 @@ def drawing(settings: Mapping[str, object]) -> Iterator[None]:
     import matplotlib
 
     # A user's names may have characters that the font lacks, of which Matplotlib warns one by one.
-    with matplotlib.rc_context(), warnings.catch_warnings(action="ignore", category=UserWarning):
-        matplotlib.rcParams.update({**_STYLE, **settings})
+    with matplotlib.rc_context(_STYLE | dict(settings)), warnings.catch_warnings(action="ignore", category=UserWarning):
         yield
 
 

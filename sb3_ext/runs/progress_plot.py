@@ -134,7 +134,7 @@ def draw_progress(file: BinaryIO, title: str, panels: Sequence[Panel], last_step
     columns = 2 if len(panels) == 4 else min(len(panels), _COLUMNS)
     width, height = columns * _WIDTH, _HEADER + math.ceil(len(panels) / columns) * _HEIGHT
     with drawing({"font.size": 8, "axes.titlesize": 9.5}):
-        figure = Figure(figsize=(width, height), layout="none")
+        figure = Figure(figsize=(width, height))
         figure.text(0.12 / width, 1 - 0.24 / height, shortened(title, 45 * columns), size=10)
         for index, panel in enumerate(panels):
             row, column = divmod(index, columns)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import stable_baselines3
 
@@ -34,8 +34,6 @@ _LIMITS = {
 }
 _SECONDS_TO_CONNECT = 30
 _SECONDS_TO_UPLOAD = 120  # what is left then stays on disk, for `wandb sync`
-
-_Mode = Literal["online", "offline", "shared", "disabled", "dryrun", "run"]
 
 
 def _variable(setting: str) -> str | None:
@@ -230,7 +228,7 @@ def _release(run_id: str) -> None:
         wandb_setup.singleton().ensure_service().inform_finish(run_id)
 
 
-def _init(tracking: Tracking, folder: Path, config: dict[str, object], mode: _Mode) -> "wandb.Run":
+def _init(tracking: Tracking, folder: Path, config: dict[str, object], mode: Any) -> "wandb.Run":
     import wandb
 
     # `wandb agent` and Launch name one run in the environment. Any other must keep out of its way.
