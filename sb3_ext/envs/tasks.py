@@ -228,6 +228,9 @@ def _recipes(tasks: Sequence[str] | Mapping[str, object]) -> dict[str, _TaskReci
     }
 
 
+# The order of tasks in slots and in batches
+
+
 def tasks_in_turn(length: int, n_tasks: int) -> np.ndarray:
     """Tasks 0, 1, ..., 0, 1, ...: the order of a drawn batch, and of the slots where every task has equally many."""
     return np.arange(length) % n_tasks

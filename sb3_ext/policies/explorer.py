@@ -53,7 +53,7 @@ class PerEnv:
 
 
 def scheduled_values(rule: Exploration) -> tuple[PerEnv | None, PerEnv]:
-    """The rule's epsilon, which is None where SB3's `exploration_rate` applies, and its temperature."""
+    """Read the rule's epsilon, which is None where SB3's `exploration_rate` applies, and its temperature."""
     epsilon = None if rule.epsilon is None else PerEnv("exploration.epsilon", rule.epsilon, Probability)
     return epsilon, PerEnv("exploration.temperature", rule.temperature, NonNegative)
 
@@ -89,20 +89,22 @@ class Explorer:
         return self._levels[TEMPERATURE]
 
     def check_envs(self) -> None:
-        """Only for training: a model that is loaded to play may have any number of envs."""
+        """Check that each list has a value for every env. Only training asks: a model may play any number."""
         for values in filter(None, (self._epsilon, self._temperature)):
             values.check_envs(len(self.exists))
 
     def reschedule(self, clocks: Clocks) -> None:
+        """Set every env's epsilon and temperature from their schedules."""
         if self._epsilon is not None:
             self._epsilon.fill(self.epsilons, clocks, self.env_tasks, self._task_names)
         self._temperature.fill(self.temperatures, clocks, self.env_tasks, self._task_names)
 
     def choosing(self) -> Choosing:
+        """Give the explorer's own arrays, as the kernel that draws actions takes them."""
         return Choosing(self.rule._combination(), self._levels, self.probabilities, self.tally, self.action_counts)
 
     def collect(self, q_values: np.ndarray | None, legal: np.ndarray, episode_heads: np.ndarray) -> np.ndarray:
-        """An action for every env, as [envs, branches]: uniformly at random without `q_values`."""
+        """Choose an action for every env, as [envs, branches]: uniformly at random without `q_values`."""
         if q_values is not None:
             return self._draw(self._ranked(q_values, episode_heads), legal, episode_heads, self.choosing())
         at_random = self.choosing()._replace(levels=np.ones_like(self._levels))
@@ -111,7 +113,7 @@ class Explorer:
     def collect_for(
         self, envs: np.ndarray, q_values: np.ndarray | None, legal: np.ndarray, episode_heads: np.ndarray
     ) -> np.ndarray:
-        """`collect` for some of the envs."""
+        """Do as `collect` does, for some of the envs."""
         levels = np.ones((2, len(envs))) if q_values is None else self._levels.take(envs, axis=1)
         probabilities, counts = np.zeros(legal.shape, np.float32), np.zeros(legal.shape, np.int64)
         ranked = probabilities[:, None].copy() if q_values is None else self._ranked(q_values, episode_heads)
@@ -123,7 +125,7 @@ class Explorer:
     def choose(
         self, q_values: np.ndarray, legal: np.ndarray, episode_heads: np.ndarray, envs: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Actions and their probabilities as those `envs` would explore, outside collection and uncounted."""
+        """Choose actions, with their probabilities, as those `envs` would explore. They are not counted."""
         probabilities, uncounted = np.empty(legal.shape, np.float32), (np.zeros(3), np.zeros(legal.shape, np.int64))
         choosing = Choosing(self.rule._combination(), self._levels.take(envs, axis=1), probabilities, *uncounted)
         return self._draw(self._ranked(q_values, episode_heads), legal, episode_heads, choosing), probabilities

@@ -112,7 +112,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         copy_into(self.storage.next_observations, arrays)
 
     def _has_whole_arrays(self) -> bool:
-        """A user may have assigned others, and the kernels check no bounds."""
+        """Whether the arrays have their shape. A user may have assigned others, and the kernels check no bounds."""
         return self.rewards.shape == self.dones.shape == self.timeouts.shape == (self.buffer_size, self.n_envs)
 
     @property
@@ -168,7 +168,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._written[:] = self.pos + full * self.buffer_size
 
     def size(self) -> int:
-        """In rows, as SB3's. Where envs have gone at their own pace, it is their mean, rounded up."""
+        """Count the filled rows, as SB3 does. Where envs go at their own pace, it is their mean, rounded up."""
         return -(-int(np.minimum(self._written, self.buffer_size).sum()) // self.n_envs)
 
     def reset(self) -> None:

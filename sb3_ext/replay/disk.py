@@ -24,7 +24,6 @@ from sb3_ext.errors import InputError
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.replay.storage import Observations
 from sb3_ext.storage import hdf5
-from sb3_ext.storage.hdf5 import own_dataset
 
 FORMAT = 2  # adds `env_tasks`; a buffer whose envs have the tasks in turn is still written in format 1
 FORMAT_KEY, DESCRIPTION_KEY = "sb3_ext_replay_format", "description"
@@ -55,7 +54,10 @@ class Segment(NamedTuple):
     stop: int
 
 
-def tables_of(buffer: ReplayBuffer) -> dict[str, Table]:
+# What a file holds
+
+
+def _tables_of(buffer: ReplayBuffer) -> dict[str, Table]:
     """List the tables that hold a buffer, by their names in the file."""
     space, flag = buffer.observation_space, Table((), np.dtype(np.uint8), 0, 1)
     parts = space.items() if isinstance(space, spaces.Dict) else [(None, space)]
@@ -79,13 +81,13 @@ def _named(group: str, parts: Observations) -> dict[str, np.ndarray]:
     return {_table_name(group, key): part for key, part in parts.items()} if isinstance(parts, dict) else {group: parts}
 
 
-def rows_in_a_block(tables: Mapping[str, Table]) -> int:
+def _rows_in_a_block(tables: Mapping[str, Table]) -> int:
     """Choose how many transitions pass at a time: a power of two, so that chunks of many sizes divide it."""
     row_bytes = sum(math.prod(table.shape) * table.dtype.itemsize for table in tables.values())
     return 2 ** int(math.log2(max(_BLOCK_BYTES // row_bytes, 1)))
 
 
-def describe(buffer: ReplayBuffer, task_names: Sequence[str]) -> dict[str, object]:
+def _describe(buffer: ReplayBuffer, task_names: Sequence[str]) -> dict[str, object]:
     """Describe what a file and a buffer must have in common, as JSON would read it back."""
     return {
         "observation_space": _describe_space(buffer.observation_space),
@@ -126,14 +128,17 @@ def _compact(numbers: ArrayLike) -> object:
     return values[0] if len(set(values)) == 1 else values
 
 
+# Dumping
+
+
 def dump(buffer: ReplayBuffer, path: str | Path, task_names: Sequence[str] = ()) -> int:
     """Write the buffer's transitions to a file, and return their number."""
     written, capacity, n_rows = buffer.extent()
     written = written.repeat(buffer.n_envs // len(written))  # envs that act together are counted as one
     lengths = np.minimum(written, capacity)
-    ends, tables = lengths.cumsum(), tables_of(buffer)
-    total, block = int(ends[-1]), rows_in_a_block(tables)
-    version, description = 1, describe(buffer, task_names) | {"lengths": lengths.tolist()}
+    ends, tables = lengths.cumsum(), _tables_of(buffer)
+    total, block = int(ends[-1]), _rows_in_a_block(tables)
+    version, description = 1, _describe(buffer, task_names) | {"lengths": lengths.tolist()}
     if not are_in_turn(buffer.env_tasks, buffer.n_tasks):
         version, description["env_tasks"] = FORMAT, buffer.env_tasks.tolist()
     with hdf5.creating(path) as file:
@@ -158,6 +163,9 @@ def _transitions(buffer: ReplayBuffer, rows: np.ndarray, envs: np.ndarray) -> di
     )
 
 
+# Preloading
+
+
 def preload(buffer: ReplayBuffer, path: str | Path, task_names: Sequence[str] = ()) -> int:
     """Add a file's transitions to the buffer, and return their number. A file that is refused changes nothing."""
     with hdf5.reading(path) as file:
@@ -168,7 +176,7 @@ def preload(buffer: ReplayBuffer, path: str | Path, task_names: Sequence[str] = 
         if counts.any():
             buffer.end_episodes()
         ends = {stop for segments in remaining for _, stop in segments}
-        block_rows = max(rows_in_a_block(tables_of(buffer)) // buffer.n_envs, 1)
+        block_rows = max(_rows_in_a_block(_tables_of(buffer)) // buffer.n_envs, 1)
         for first in range(0, counts.max(), block_rows):
             halves = [_split(segments, block_rows) for segments in remaining]
             _add(buffer, _read(datasets, [taken for taken, _ in halves], ends), counts - first)
@@ -210,6 +218,9 @@ def _observations(step: Block, group: str, names_by_key: Mapping[str, str]) -> O
     return {key: step[name] for key, name in names_by_key.items()} if names_by_key else step[group]
 
 
+# Checking a file before the buffer is touched
+
+
 def _checked_envs(file: h5py.File, buffer: ReplayBuffer, task_names: Sequence[str]) -> tuple[list[int], np.ndarray]:
     """Read the number of transitions and the task of each of the file's envs, if it holds what the buffer does."""
     version = file.attrs.get(FORMAT_KEY)
@@ -218,7 +229,7 @@ def _checked_envs(file: h5py.File, buffer: ReplayBuffer, task_names: Sequence[st
     if version > FORMAT:
         raise InputError(f"it has format {version}, and this sb3-ext reads up to {FORMAT}. Upgrade sb3-ext.")
     stored = json.loads(file.attrs[DESCRIPTION_KEY])
-    for key, own in describe(buffer, task_names).items():
+    for key, own in _describe(buffer, task_names).items():
         if stored[key] != own:
             raise InputError(f"its {key.replace('_', ' ')} is {_brief(stored[key])}, not the model's {_brief(own)}")
     lengths, n_tasks = stored["lengths"], buffer.n_tasks
@@ -243,16 +254,16 @@ def _are_counts(values: object) -> bool:
 
 def _checked_datasets(file: h5py.File, buffer: ReplayBuffer, total: int) -> dict[str, h5py.Dataset]:
     """Find the tables that the buffer has a place for. Each is read through once, which verifies its checksums."""
-    tables, datasets = tables_of(buffer), {}
+    tables, datasets = _tables_of(buffer), {}
     for name, table in tables.items():
-        dataset, shape = own_dataset(file, name), (total, *table.shape)
+        dataset, shape = hdf5.own_dataset(file, name), (total, *table.shape)
         if dataset is not None and (dataset.shape, dataset.dtype) == (shape, table.dtype):
             datasets[name] = dataset
         elif name != _REDRAWN:
             found = "missing" if dataset is None else f"{dataset.dtype} of shape {dataset.shape}"
             raise InputError(f"the model needs {name} as {table.dtype} of shape {shape}, but it is {found}")
     for name, dataset in datasets.items():
-        _check_values(name, dataset, tables[name], rows_in_a_block(tables))
+        _check_values(name, dataset, tables[name], _rows_in_a_block(tables))
     return datasets
 
 
@@ -264,6 +275,9 @@ def _check_values(name: str, dataset: h5py.Dataset, table: Table, block: int) ->
 
 def _brief(description: object) -> str:
     return textwrap.shorten(json.dumps(description), 400)
+
+
+# Fitting a file to another number of envs, or to a smaller buffer
 
 
 def distribute(

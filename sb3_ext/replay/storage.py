@@ -169,7 +169,7 @@ def replay_bytes(
 
 
 def copy_into(store: Any, arrays: Any) -> None:
-    """Assigning a buffer's observations fills its own arrays, which the fused engine may be holding."""
+    """Fill a buffer's own arrays, and do not replace them, since the fused engine may be holding them."""
     if isinstance(store, dict):
         for key, array in store.items():
             copy_into(array, arrays[key])
