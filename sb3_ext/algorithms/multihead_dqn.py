@@ -15,11 +15,12 @@ from sb3_ext.algorithms.dqn import DQN
 from sb3_ext.algorithms.options import Layout, MultiHeadDQNOptions
 from sb3_ext.envs.observations import Info
 from sb3_ext.envs.task_normalize import TaskNormalize
-from sb3_ext.envs.tasks import Task, TaskSet, tasks_in_turn
+from sb3_ext.envs.tasks import Task, TaskSet, tagged_tasks, tasks_in_turn
 from sb3_ext.errors import InputError
 from sb3_ext.networks.q_network import Architecture, TaskShape
 from sb3_ext.policies.dqn import CnnPolicy, DQNPolicy, MultiInputPolicy
 from sb3_ext.policies.prediction import TaskAgent
+from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.replay.storage import Observations
 from sb3_ext.storage.snapshots import State
 
@@ -37,6 +38,7 @@ class MultiHeadDQN(DQN):
     options_class = MultiHeadDQNOptions
     _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_task_set",)
     _tasks: list[dict[str, Any]]  # as saved: plain data and spaces
+    _tasks_of_envs: list[int]  # saved, for a model that is loaded without an env
     _task_episodes: dict[str, deque[tuple[float, int]]]
 
     def __init__(self, policy: Any, env: Any, *args: Any, layout: Layout = "separate", **kwargs: Any) -> None:
@@ -71,8 +73,11 @@ class MultiHeadDQN(DQN):
                 raise InputError("this is not a MultiHeadDQN model: it names no tasks")
             self._tasks = [task._asdict() for task in TaskSet.of(self.env).tasks]
             self._task_episodes = {task["name"]: deque(maxlen=self._stats_window_size) for task in self._tasks}
-        env_tasks = tasks_in_turn(self.n_envs, len(self._tasks)) if self.env is None else TaskSet.of(self.env).env_tasks
-        self._task_set = TaskSet([Task(**task) for task in self._tasks], env_tasks)
+        if self.env is not None:
+            self._tasks_of_envs = TaskSet.of(self.env).env_tasks.tolist()
+        elif not hasattr(self, "_tasks_of_envs"):  # saved by 0.1.0
+            self._tasks_of_envs = tasks_in_turn(self.n_envs, len(self._tasks)).tolist()
+        self._task_set = TaskSet([Task(**task) for task in self._tasks], self._tasks_of_envs)
         self._check_env()
         if self._task_set.has_images and self.policy_class is DQNPolicy:
             self.policy_class = MultiInputPolicy
@@ -91,8 +96,14 @@ class MultiHeadDQN(DQN):
             )
 
     def _check_tasks(self, env: VecEnv) -> None:
-        if (names := TaskSet.of(env).names) != self.task_names:
-            raise InputError(f"the model's tasks are {self.task_names}, but the env's are {names}")
+        tasks = TaskSet.of(env)
+        if tasks.names != self.task_names:
+            raise InputError(f"the model's tasks are {self.task_names}, but the env's are {tasks.names}")
+        if env.num_envs == self.n_envs and (tasks.env_tasks != self._env_tasks).any():  # SB3 refuses another number
+            raise InputError(
+                f"the model's envs play the tasks {self._env_tasks}, but these play {tasks.env_tasks}. "
+                "To change the numbers of envs of each task, save the model and load it with the new env."
+            )
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self._check_tasks(self._wrap_env(env))
@@ -106,6 +117,16 @@ class MultiHeadDQN(DQN):
     def _buffer_options(self, n_envs: int) -> dict[str, Any]:
         env_tasks = np.resize(self._env_tasks, n_envs)  # a loaded buffer may have another number of envs
         return super()._buffer_options(n_envs) | {"env_tasks": env_tasks, "joint": self.layout == "joint"}
+
+    def _adopt_replay_buffer(self) -> None:
+        stored = self.replay_buffer
+        played = stored.env_tasks if isinstance(stored, ReplayBuffer) else np.zeros(0)
+        if played.any() and (played != np.resize(self._env_tasks, len(played))).any():
+            raise InputError(
+                f"the stored buffer's envs played the tasks {played}, but the model's play {self._env_tasks}. "
+                "Move the transitions with dump_replay and preload_replay."
+            )
+        super()._adopt_replay_buffer()
 
     @property
     def _replay_tasks(self) -> list[str]:
@@ -126,7 +147,7 @@ class MultiHeadDQN(DQN):
         return (self._env_tasks == tasks[:, None]).argmax(axis=1)
 
     def _envs_like(self, observations: Observations) -> np.ndarray:
-        tasks, in_order = self._task_set.task_indices(observations), super()._envs_like(observations)
+        tasks, in_order = tagged_tasks(observations, len(self.tasks)), super()._envs_like(observations)
         is_whole = len(tasks) == self.n_envs or len(tasks) % len(self.tasks) == 0
         if is_whole and (tasks == self._env_tasks[in_order]).all():
             return in_order

@@ -126,8 +126,13 @@ class OffPolicyExtension(Extension, OffPolicyAlgorithm):
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """As SB3's, so it unpickles: load only files that you trust. The transitions take this model's options."""
+        own = self.replay_buffer
         super().load_replay_buffer(path, truncate_last_traj)
-        self._adopt_replay_buffer()
+        try:
+            self._adopt_replay_buffer()
+        except InputError:
+            self.replay_buffer = own
+            raise
 
     def _adopt_replay_buffer(self) -> None:
         stored = self.replay_buffer

@@ -10,6 +10,7 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 
 from sb3_ext.algorithms.dqn import DQN
 from sb3_ext.algorithms.options import SARSAOptions
+from sb3_ext.envs.tasks import are_in_turn
 from sb3_ext.errors import OptionError
 from sb3_ext.replay.batch import Batch
 from sb3_ext.storage.snapshots import State
@@ -102,10 +103,11 @@ class SARSA(DQN):
         self._learn_from(learner, map(learner.prepare, batches))
 
     def _sweep(self, batch_size: int) -> Iterator[Batch]:
-        """Every transition of the rollout once, with the tasks in turn."""
+        """Give every transition of the rollout once, in batches that hold the tasks as the envs do."""
         buffer = self._built_in_buffer()
         self._replay.share_gamma(buffer)
-        groups = np.arange(buffer.size() * self.n_envs).reshape(-1, max(len(self.task_names), 1))
+        together = buffer.n_tasks if are_in_turn(buffer.env_tasks, buffer.n_tasks) else self.n_envs
+        groups = np.arange(buffer.size() * self.n_envs).reshape(-1, together)
         if not groups.size:
             return
         n_batches = min(-(-groups.size // batch_size), len(groups))

@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_ext.collectors.base import Collector, QModel
 from sb3_ext.collectors.behaviour import Behaviour, chooses_itself, draw_new_heads, legal_after_step, read_legal
 from sb3_ext.envs.observations import Info, rows
+from sb3_ext.envs.task_normalize import TaskNormalize
 from sb3_ext.errors import OptionError, WorkerError
 from sb3_ext.learners.base import LearnerChoice
 from sb3_ext.learners.q import QLearner
@@ -128,7 +129,10 @@ class AsynchronousCollector(Collector, Generic[M]):
             )
         tasks = self.behaviour.explorer.env_tasks.reshape(len(env.workers), -1)
         if (tasks != tasks[0]).any():
-            raise OptionError("asynchronous", "each worker needs every task: have its function call make_multitask_env")
+            raise OptionError(
+                "asynchronous",
+                "each worker needs every task: have its function call make_multitask_env, with the same n_envs",
+            )
         bypassed = [hook for hook in ("predict", "_sample_action") if is_replaced(model, hook)]
         for own in bypassed + ["the policy's _predict"] * chooses_itself(model.policy):
             raise OptionError("asynchronous", f"would bypass {own}. Write an `exploration` rule instead.")
@@ -273,7 +277,9 @@ def _normalize_steps(
     for step in steps:
         returns.append(normalizer.returns[step.envs] * normalizer.gamma + step.rewards)
         normalizer.returns[step.envs] = np.where(step.dones, 0, returns[-1])
-    if normalizer.training:
+    if normalizer.training and isinstance(normalizer, TaskNormalize):  # every worker has the same tasks
+        normalizer.ret_rms.update(np.concatenate(returns), normalizer.env_tasks)
+    elif normalizer.training:
         normalizer.ret_rms.update(np.concatenate(returns))
     if normalizer.training and normalizer.norm_obs:
         if isinstance(normalizer.obs_rms, dict):

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_ext.envs.tasks import TaskGrid, TaskSet, are_in_turn, tasks_in_turn
+from sb3_ext.envs.tasks import TaskGrid, TaskSet, are_in_turn, tagged_tasks, tasks_in_turn
 from sb3_ext.errors import InputError, OptionError
 
 
@@ -18,7 +18,7 @@ class TaskMoments(RunningMeanStd):
         """Add rows of the given tasks. Without `tasks`, observations go by their tags, and returns are in turn."""
         n_tasks = len(self.mean)
         if tasks is None:
-            tasks = _tagged_tasks(arr, n_tasks) if arr.ndim > 1 else tasks_in_turn(len(arr), n_tasks)
+            tasks = tagged_tasks(arr, n_tasks) if arr.ndim > 1 else tasks_in_turn(len(arr), n_tasks)
         grid = TaskGrid.of(tasks, n_tasks)
         rounds = arr[grid.rows]
         if grid.rows.size == len(arr):
@@ -68,12 +68,12 @@ class TaskNormalize(VecNormalize):
         self.ret_rms.update(self.returns, self.env_tasks)
 
     def _normalize_obs(self, obs: np.ndarray, obs_rms: RunningMeanStd) -> np.ndarray:
-        task = _tagged_tasks(obs, len(self._is_scaled))
+        task = tagged_tasks(obs, len(self._is_scaled))
         scaled = (obs - obs_rms.mean[task]) / np.sqrt(obs_rms.var[task] + self.epsilon)
         return np.where(self._is_scaled[task], scaled.clip(-self.clip_obs, self.clip_obs), obs)
 
     def _unnormalize_obs(self, obs: np.ndarray, obs_rms: RunningMeanStd) -> np.ndarray:
-        task = _tagged_tasks(obs, len(self._is_scaled))
+        task = tagged_tasks(obs, len(self._is_scaled))
         raw = obs * np.sqrt(obs_rms.var[task] + self.epsilon) + obs_rms.mean[task]
         return np.where(self._is_scaled[task], raw, obs)
 
@@ -97,7 +97,3 @@ class TaskNormalize(VecNormalize):
                 )
             tasks = np.resize(self.env_tasks, len(reward))
         return scales[tasks].reshape(-1, *[1] * (reward.ndim - 1))
-
-
-def _tagged_tasks(observations: np.ndarray, n_tasks: int) -> np.ndarray:
-    return observations[..., -n_tasks:].argmax(axis=-1)

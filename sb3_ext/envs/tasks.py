@@ -90,11 +90,6 @@ class TaskSet:
             vector[: task.n_features] = np.reshape(observation, task.n_features)
         return vector
 
-    def task_indices(self, observations: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
-        """Read the task of each shared observation from its tag."""
-        tags = observations["task"] if isinstance(observations, dict) else observations[..., -len(self.tasks) :]
-        return tags.argmax(axis=-1)
-
     def pad_masks(self, index: int, masks: np.ndarray | bool = True) -> np.ndarray:
         """Convert masks over task `index`'s own actions to masks over the shared ones."""
         padded = np.zeros((*np.shape(masks)[:-1], self.action_space.n), bool)
@@ -228,7 +223,12 @@ def _recipes(tasks: Sequence[str] | Mapping[str, object]) -> dict[str, _TaskReci
     }
 
 
-# The order of tasks in slots and in batches
+# The tasks of slots and of rows
+
+
+def tagged_tasks(observations: np.ndarray | dict[str, np.ndarray], n_tasks: int) -> np.ndarray:
+    """Read the task of each shared observation from its tag."""
+    return (observations["task"] if isinstance(observations, dict) else observations[..., -n_tasks:]).argmax(-1)
 
 
 def tasks_in_turn(length: int, n_tasks: int) -> np.ndarray:
@@ -256,6 +256,7 @@ class TaskGrid(NamedTuple):
     rows: np.ndarray  # [rounds, tasks]; row 0 pads the tasks that have fewer
     is_filled: np.ndarray  # [rounds, tasks], false where padded
     cells: np.ndarray  # [rows]
+    is_in_order: bool  # whether the rows already lie so, with no padding
 
     @staticmethod
     def of(tasks: np.ndarray, n_tasks: int) -> "TaskGrid":
@@ -270,4 +271,4 @@ def _task_grid(tasks: tuple[int, ...], n_tasks: int) -> TaskGrid:
         counts[task] += 1
     rows = np.zeros((max(counts), n_tasks), np.int64)
     rows.flat[cells] = np.arange(len(tasks))
-    return TaskGrid(rows, np.arange(len(rows))[:, None] < counts, cells)
+    return TaskGrid(rows, np.arange(len(rows))[:, None] < counts, cells, are_in_turn(np.array(tasks), n_tasks))

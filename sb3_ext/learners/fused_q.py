@@ -16,6 +16,7 @@ from sb3_ext.engine.network import FusedNetwork, Graph
 from sb3_ext.engine.optimizing import non_finite
 from sb3_ext.engine.support import check_observations, require
 from sb3_ext.engine.workspace import Block, Features, Workspace, round_up
+from sb3_ext.envs.tasks import TaskGrid, tasks_in_turn
 from sb3_ext.learners.q import QLearner, QObjective, UpdateDetails
 from sb3_ext.learners.replay import CompiledReplay, ReplaySource
 from sb3_ext.networks.q_network import MultiTaskQNetwork, QNetwork
@@ -27,6 +28,7 @@ from sb3_ext.rules.distributions import Categorical, Quantile, Scalar
 from sb3_ext.rules.losses import Huber, Loss, SquaredError
 
 _PLANS_KEPT = 8
+_ALL = slice(None)
 _DISTRIBUTIONS = {Scalar: q_learning.SCALAR, Quantile: q_learning.QUANTILE, Categorical: q_learning.CATEGORICAL}
 
 
@@ -36,6 +38,7 @@ class LoadedBatch(NamedTuple):
     plan: "QPlan"
     indices: np.ndarray | None
     has_next_policy: bool = False
+    cells: np.ndarray | slice = _ALL  # where its rows lie there
 
 
 class _Sampling(NamedTuple):
@@ -70,7 +73,7 @@ class FusedQLearner(QLearner[LoadedBatch]):
         network.take_over()
         self.online_noise, self._n_tasks = network.noise[0], len(online.exists)
         self._sampling: _Sampling | None = None
-        self._last: tuple[QPlan | None, float] = None, 0.0
+        self._last: tuple[LoadedBatch | None, float] = None, 0.0
 
     def can_act(self) -> bool:
         return self._network.can_act()
@@ -87,20 +90,23 @@ class FusedQLearner(QLearner[LoadedBatch]):
 
     def takes_in_order(self, tasks: np.ndarray) -> bool:
         """Whether rows with these tasks lie as a workspace has them."""
-        return self._n_tasks == 1 or _places(tasks.tobytes(), self._n_tasks) is None
+        return self._n_tasks == 1 or TaskGrid.of(tasks, self._n_tasks).is_in_order
 
     def q_values(self, observations: Observations, tasks: np.ndarray, noisy: bool) -> np.ndarray:
         if noisy:
             self._network.resample_noise()
         features = self._features(cast(np.ndarray, observations))
-        if self._n_tasks == 1 or (places := _places(tasks.tobytes(), self._n_tasks)) is None:
+        if self._n_tasks == 1 or (grid := TaskGrid.of(tasks, self._n_tasks)).is_in_order:
             return q_learning.act_packed(self._plan(len(features), False).for_acting, features, noisy)
-        padded = np.zeros((round_up(places.max() + 1, self._n_tasks), features.shape[1]), np.float32)
-        padded[places] = features
-        return q_learning.act_packed(self._plan(len(padded), False).for_acting, padded, noisy)[places]
+        plan = self._plan(grid.rows.size, False)
+        return q_learning.act_packed(plan.for_acting, features[grid.rows.ravel()], noisy)[grid.cells]
 
     def prepare(self, batch: Batch) -> LoadedBatch:
         batch = self._with_action_indices(batch if isinstance(batch.rewards, np.ndarray) else batch.to_arrays())
+        indices = batch.indices
+        cells: np.ndarray | slice = _ALL
+        if self._n_tasks > 1 and not (grid := TaskGrid.of(self._tasks_of(batch), self._n_tasks)).is_in_order:
+            batch, cells = _in_rounds(batch, grid), grid.cells
         plan = self._plan(len(batch.rewards), True)
         plan.restore_defaults()
         observations = self._features(batch.observations), self._features(batch.next_observations)
@@ -111,7 +117,7 @@ class FusedQLearner(QLearner[LoadedBatch]):
             if given is not None:
                 plan.views[name].write(given)
                 plan.holds_defaults = False
-        return LoadedBatch(plan, batch.indices, batch.next_policy is not None)
+        return LoadedBatch(plan, indices, batch.next_policy is not None, cells)
 
     def sample(self, replay: ReplaySource, batch_size: int) -> LoadedBatch:
         """Where the buffer offers its arrays, one kernel draws from them straight into the workspace."""
@@ -151,24 +157,25 @@ class FusedQLearner(QLearner[LoadedBatch]):
             if plan.learning.results[:, 1].any():
                 raise RuntimeError(f"an action in the batch is out of bounds for {self._policy.action_space}")
             raise non_finite("the loss", loss)
-        self._last = plan, norm
+        self._last = batch, norm
         return loss
 
     def details(self) -> UpdateDetails | None:
-        plan, norm = self._last
-        if plan is None:
+        batch, norm = self._last
+        if batch is None:
             return None
-        q_taken, q_best, td_errors, losses = plan.views["details"].read().reshape(plan.batch_size, 4, -1).swapaxes(0, 1)
-        return UpdateDetails(q_taken, q_best, td_errors, losses, norm, plan.tasks)
+        plan, cells = batch.plan, batch.cells
+        by_row = plan.views["details"].read().reshape(plan.batch_size, 4, -1)[cells]
+        q_taken, q_best, td_errors, losses = by_row.swapaxes(0, 1)
+        return UpdateDetails(q_taken, q_best, td_errors, losses, norm, plan.tasks[cells])
 
 
-@lru_cache(_PLANS_KEPT)
-def _places(tasks: bytes, n_tasks: int) -> np.ndarray | None:
-    """Where rows with these tasks go in a workspace, which holds the tasks in turn. None if they lie so already."""
-    of_rows = np.frombuffer(tasks, np.int64)
-    earlier = (of_rows[:, None] == np.arange(n_tasks)).cumsum(axis=0)[np.arange(len(of_rows)), of_rows] - 1
-    places = earlier * n_tasks + of_rows
-    return None if np.array_equal(places, np.arange(round_up(len(places), n_tasks))) else places
+def _in_rounds(batch: Batch[np.ndarray], grid: TaskGrid) -> Batch[np.ndarray]:
+    """Put a batch's rows in a workspace's order. Padding has no weight, and the others' keep the mean as it was."""
+    rows = grid.rows.ravel()
+    weights = grid.is_filled.ravel() * np.float32(len(rows) / len(grid.cells))
+    batch = Batch._make(None if column is None else column[rows] for column in batch)
+    return batch._replace(weights=weights if batch.weights is None else weights * batch.weights)
 
 
 class QPlan:
@@ -182,7 +189,7 @@ class QPlan:
             raise ValueError(f"a batch holds the {n_tasks} tasks in turn, so it cannot have {batch_size} rows")
         work = sum(tensor.numel() for name, tensor in online.named_parameters() if name.endswith("weight"))
         self.batch_size, self.n_shards = batch_size, count_shards(batch_size // n_tasks, work) if learns else 1
-        space, self.tasks = Workspace(batch_size, n_tasks, self.n_shards), np.resize(np.arange(n_tasks), batch_size)
+        space, self.tasks = Workspace(batch_size, n_tasks, self.n_shards), tasks_in_turn(batch_size, n_tasks)
 
         head_rows = (n_choices + architecture.dueling) * n_atoms
         n_rows = {"inputs": n_features, "outputs": n_heads * head_rows, "prior_outputs": n_heads * head_rows}

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from sb3_ext.engine.fast_torch import DirectForward, WideLayers
 from sb3_ext.engine.optimizing import Stepper
 from sb3_ext.engine.support import PLAIN_LAYERS
+from sb3_ext.envs.tasks import tagged_tasks
 from sb3_ext.learners.base import Learner
 from sb3_ext.learners.replay import ReplaySource
 from sb3_ext.networks.action_layout import ActionLayout
@@ -99,6 +100,14 @@ class QLearner(Learner, Generic[P]):
     def _errors(self, details: UpdateDetails) -> np.ndarray:
         is_scalar = isinstance(self._architecture.distribution, Scalar)
         return (details.td_errors if is_scalar else details.losses).mean(axis=1)
+
+    def _tasks_of(self, batch: Batch) -> np.ndarray:
+        """Give each row's task. A batch from a user's own `sample` has no such column, so its tags are read."""
+        if batch.tasks is not None:
+            return batch.tasks
+        if not (n_tasks := len(self._architecture.tasks)):
+            return np.zeros(len(batch.rewards), np.int64)
+        return np.array(tagged_tasks(batch.observations, n_tasks).tolist())
 
     def _with_action_indices(self, batch: Batch) -> Batch:
         indices = self._layout.to_indices(batch.actions)
@@ -205,5 +214,4 @@ class TorchQLearner(QLearner[Batch[Tensor]]):
         q_best = q_values.gather(-1, best.unsqueeze(-1)).squeeze(-1)
         errors = (distribution.mean(target_atoms) - q_taken).abs()
         q_taken, q_best, errors, losses = torch.stack([q_taken, q_best, errors, losses]).mean(dim=-1).cpu().numpy()
-        tasks = np.zeros(len(losses), np.int64) if batch.tasks is None else batch.tasks
-        return UpdateDetails(q_taken, q_best, errors, losses, float(norm), tasks)
+        return UpdateDetails(q_taken, q_best, errors, losses, float(norm), self._tasks_of(batch))

@@ -5,7 +5,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import TaskNormalize, make_multitask_env
-from sb3_ext.envs.tasks import TaskGrid, TaskSet
+from sb3_ext.envs.tasks import TaskGrid, TaskSet, tagged_tasks
 from sb3_ext.errors import InputError
 from tests.toys import VECTOR, Noise, two_tasks
 
@@ -51,7 +51,7 @@ def test_refusals(tasks, message):
 def test_each_task_may_have_its_own_number_of_envs():
     env = make_multitask_env(CLASSIC, n_envs={"Acrobot-v1": 3, "CartPole-v1": 2})
     tasks = TaskSet.of(env)
-    assert tasks.env_tasks.tolist() == tasks.task_indices(env.reset()).tolist() == [0, 1, 0, 1, 1]
+    assert tasks.env_tasks.tolist() == tagged_tasks(env.reset(), 2).tolist() == [0, 1, 0, 1, 1]
 
 
 @pytest.mark.parametrize(
