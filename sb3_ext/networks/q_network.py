@@ -252,7 +252,8 @@ class MultiTaskQNetwork(QNetwork):
         n_tasks = len(self.heads)
         if len(features) % n_tasks:
             raise InputError(f"the joint layout needs one observation of each of its {n_tasks} tasks, in their order")
-        inputs = [features[task::n_tasks, :width] for task, width in enumerate(self._widths)]
+        rounds = features.reshape(-1, n_tasks, features.shape[1])  # the buffer draws whole ones, and `predict` checks
+        inputs = [rounds[:, task, :width] for task, width in enumerate(self._widths)]
         encodings = [encoder(rows, noisy) for encoder, rows in zip(self.encoders, inputs, strict=True)]
         shared = self.q_net(torch.cat(encodings, dim=-1), noisy)
         return torch.stack([head(shared, noisy) for head in self.heads], dim=-2).flatten(-3, -2)

@@ -130,7 +130,7 @@ def test_a_batch_in_shards_is_right_and_has_the_same_bits_on_any_number_of_threa
     for n_threads in (2, 1):
         torch.set_num_threads(n_threads)
         trained.append(wide("fused", tasks).learn(120))
-    assert trained[0]._learners.current._last[0].n_shards == 2
+    assert trained[0]._learners.current._last[0].plan.n_shards == 2
     assert_same_weights(*trained)
 
 
