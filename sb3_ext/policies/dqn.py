@@ -71,7 +71,7 @@ class DQNPolicy(sb3.DQNPolicy):
     def save(self, path: str | Path) -> None:
         """As SB3's, but a failure leaves an existing file as it was."""
         with saving_to(path) as file:
-            super().save(file)
+            super().save(file)  # type: ignore[arg-type]  # SB3 hands it to torch, which takes a file
 
     def _get_constructor_parameters(self) -> dict[str, object]:
         return super()._get_constructor_parameters() | {"architecture": self.architecture}
