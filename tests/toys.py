@@ -11,6 +11,11 @@ import sb3_ext
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 VECTOR = spaces.Box(-1, 1, (3,), np.float32)
+PARTS = spaces.Dict(
+    [("speed", VECTOR), ("room", spaces.Discrete(4)), ("grid", spaces.Box(0, 1, (2, 2), np.float64))],
+    doors=spaces.MultiBinary(2),
+    dials=spaces.MultiDiscrete([2, 3]),
+)
 SMALL = {"learning_starts": 12, "buffer_size": 200, "batch_size": 7, "seed": 0, "device": "cpu"}
 
 
@@ -54,6 +59,10 @@ class Masked(Noise):
 
 def noise_env(n_envs=1, env=Noise, **settings):
     return make_vec_env(env, n_envs, seed=0, env_kwargs=settings)
+
+
+def policy_for(env):
+    return "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
 
 
 def two_tasks(n_envs=1, env=Noise):

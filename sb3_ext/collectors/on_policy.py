@@ -8,6 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.collectors.callbacks import CallbackSchedule
@@ -15,6 +16,7 @@ from sb3_ext.envs.lean import fast_step
 from sb3_ext.envs.observations import Info
 from sb3_ext.learners.base import LearnerChoice
 from sb3_ext.learners.ppo import PPOLearner
+from sb3_ext.policies.prediction import as_batch
 from sb3_ext.replay.kernels import estimate_advantages
 from sb3_ext.rules.overrides import is_replaced
 
@@ -54,7 +56,8 @@ class RolloutCollector:
             new_obs, rewards, dones, infos = step_envs(clipped_actions)
             model.num_timesteps += env.num_envs
             if model.num_timesteps >= schedule.due:
-                obs_tensor, values, log_probs = map(torch.from_numpy, (model._last_obs, step_values, step_log_probs))
+                obs_tensor = obs_as_tensor(model._last_obs, model.policy.device)
+                values, log_probs = torch.from_numpy(step_values), torch.from_numpy(step_log_probs)
                 if not schedule.on_step(locals(), model):
                     return False
 
@@ -64,8 +67,9 @@ class RolloutCollector:
             for idx, info in enumerate(infos):
                 done = dones[idx]
                 if done and info.get("TimeLimit.truncated") and info.get("terminal_observation") is not None:
-                    final = np.array(info["terminal_observation"])[None]
-                    terminal_obs, terminal_value = torch.from_numpy(final), torch.from_numpy(learner().act(final)[1][0])
+                    final = as_batch(model.policy, info["terminal_observation"])[0]
+                    terminal_obs = obs_as_tensor(final, model.policy.device)
+                    terminal_value = torch.from_numpy(learner().act(final)[1][0])
                     rewards[idx] += model.gamma * terminal_value.item()
             step = model._last_obs, actions, rewards, model._last_episode_starts
             if checks.each_step and "add" in vars(rollout_buffer):
@@ -88,7 +92,11 @@ class RolloutCollector:
 def _store(buffer: RolloutBuffer, *step: np.ndarray) -> None:
     observations, actions, rewards, episode_starts, values, log_probs = step
     row = buffer.pos
-    buffer.observations[row] = observations if observations.ndim > 1 else observations[:, None]
+    if isinstance(stored := buffer.observations, dict):
+        for key, part in stored.items():
+            part[row] = observations[key].reshape(part.shape[1:])
+    else:
+        stored[row] = observations if observations.ndim > 1 else observations[:, None]
     buffer.actions[row] = actions.reshape(len(actions), -1)
     buffer.rewards[row], buffer.episode_starts[row] = rewards, episode_starts
     buffer.values[row], buffer.log_probs[row] = values[:, 0], log_probs

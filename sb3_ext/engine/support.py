@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from sb3_ext.networks.layers import Dense, EnsembleLayerNorm, Stack
 from sb3_ext.rules.overrides import own_classes, replaced_methods
 
-_CONTAINERS = (FlattenExtractor, nn.Flatten, nn.Sequential, nn.ModuleList, Stack)
+_CONTAINERS = (FlattenExtractor, CombinedExtractor, nn.Flatten, nn.Sequential, nn.ModuleList, nn.ModuleDict, Stack)
 PLAIN_LAYERS = (*_CONTAINERS, nn.Linear, Dense, nn.LayerNorm, EnsembleLayerNorm, nn.ReLU, nn.Tanh)
 UNUSUAL_ADAM_SETTINGS = ("amsgrad", "maximize", "differentiable", "decoupled_weight_decay")
 
@@ -55,10 +55,11 @@ def check_methods(holder: object, where: str) -> None:
 
 
 def check_observations(space: spaces.Space) -> None:
-    """Require observations that flatten to a vector."""
-    require(not is_image_space(space), "image observations")
-    is_vector = isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
-    require(is_vector, f"{type(space).__name__} observations")
+    """Require observations that flatten to a vector, or a Dict of such."""
+    for part in space.values() if isinstance(space, spaces.Dict) and space.spaces else [space]:
+        require(not is_image_space(part), "image observations")
+        is_vector = isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+        require(is_vector, f"{type(part).__name__} observations")
 
 
 @_reading_torch_internals()
@@ -72,11 +73,19 @@ def check_modules(root: nn.Module, known: Collection[type]) -> None:
         require(not any(_module_hooks(module)), f"the hook on {where}")
         check_methods(module, where)
         require(module._compiled_call_impl is None, f"the compiled module {where}")
+        require(kind is not CombinedExtractor or _only_flattens(module), f"the layers of {where}")
     for name, parameter in root.named_parameters():
         require(parameter.is_cpu, f"the device {parameter.device.type}")
         require(parameter.dtype is torch.float32, f"{parameter.dtype} weights ({name})")
         require(not parameter.is_shared(), f"weights in shared memory ({name})")
     require(len([*root.parameters()]) == len([*root.named_parameters(remove_duplicate=False)]), "tied weights")
+
+
+def _only_flattens(extractor: nn.Module) -> bool:
+    """Tell whether a CombinedExtractor lays all of its space's parts end to end, in their order."""
+    assert isinstance(extractor, CombinedExtractor) and isinstance(extractor._observation_space, spaces.Dict)
+    parts = [(key, type(part)) for key, part in extractor.extractors.items()]
+    return parts == [(key, nn.Flatten) for key in extractor._observation_space.spaces]
 
 
 @_reading_torch_internals()

@@ -111,7 +111,25 @@ class BatchView:
 
 
 class Features:
-    """Flattens or one-hot encodes observations as SB3's preprocessing does, and refuses what that would refuse."""
+    """Turns a batch of observations into [batch, size] floats, as SB3's preprocessing and default extractors do.
+
+    The parts of a Dict lie end to end, in the order of its space.
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        parts = space.spaces if isinstance(space, spaces.Dict) else {}
+        self._parts = [(key, _Encoder(part)) for key, part in parts.items()]
+        self._whole = None if parts else _Encoder(space)
+        self.size = self._whole.size if self._whole else sum(encode.size for _, encode in self._parts)
+
+    def __call__(self, observations: np.ndarray | Mapping[str, np.ndarray]) -> np.ndarray:
+        if self._whole:
+            return self._whole(observations)  # type: ignore[arg-type]
+        return np.concatenate([encode(observations[key]) for key, encode in self._parts], axis=1)
+
+
+class _Encoder:
+    """Flattens or one-hot encodes the observations of one space, and refuses what SB3 would refuse."""
 
     def __init__(self, space: spaces.Space) -> None:
         self._classes: np.ndarray | None = None

@@ -6,13 +6,13 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.distributions import (
     CategoricalDistribution,
     DiagGaussianDistribution,
     MultiCategoricalDistribution,
 )
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 
 from sb3_ext.engine.kernels import ppo
@@ -38,10 +38,10 @@ class FusedPPOLearner(PPOLearner):
         check_observations(policy.observation_space)
         require(not policy.use_sde, "gSDE")
         require(type(policy.action_dist) in _DISTRIBUTIONS, f"the {type(policy.action_dist).__name__}")
-        require(type(buffer) is RolloutBuffer, f"the custom {type(buffer).__name__}")
+        require(type(buffer) in (RolloutBuffer, DictRolloutBuffer), f"the custom {type(buffer).__name__}")
         for part in (policy.action_dist, buffer):
             check_methods(part, type(part).__name__)
-        known, others = (ActorCriticPolicy, MlpExtractor), [policy.action_dist, buffer]
+        known, others = (ActorCriticPolicy, MultiInputActorCriticPolicy, MlpExtractor), [policy.action_dist, buffer]
         self._network = network = FusedNetwork(policy, [policy.optimizer], known=known, others=others)
         self._policy, self._distribution = policy, policy.action_dist
         self._features, self._sizes = Features(policy.observation_space), _branch_sizes(policy.action_space)
@@ -61,10 +61,11 @@ class FusedPPOLearner(PPOLearner):
         return self._network.classes.is_unchanged()
 
     def act(self, observations: np.ndarray, draws: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        plan = self._plan(len(observations), False)
+        features = self._features(observations)
+        plan = self._plan(len(features), False)
         packed, (generator, lock) = plan.for_acting, global_generator()
         with lock:
-            ppo.act(packed, generator, self._features(observations), draws)
+            ppo.act(packed, generator, features, draws)
         actions, values, log_probs = plan.results
         return actions.astype(self._action_type).reshape(self._action_shape), values.copy(), log_probs.copy()
 
@@ -98,8 +99,12 @@ class FusedPPOLearner(PPOLearner):
     def _table(self, buffer: RolloutBuffer) -> np.ndarray:
         """Flatten the rollout into a row for each step, with the columns of `ppo.TABLE_ROWS`."""
         assert buffer.full, "the rollout is not complete"
-        arrays = buffer.observations, buffer.actions, buffer.values, buffer.log_probs, buffer.advantages, buffer.returns
-        observations, actions, *others = arrays if buffer.generator_ready else map(buffer.swap_and_flatten, arrays)
+        flat = np.asarray if buffer.generator_ready else buffer.swap_and_flatten
+        actions, *others = map(
+            flat, (buffer.actions, buffer.values, buffer.log_probs, buffer.advantages, buffer.returns)
+        )
+        stored = buffer.observations
+        observations = {key: flat(part) for key, part in stored.items()} if isinstance(stored, dict) else flat(stored)
         wrong_shape = actions.shape[1:] != (len(self._sizes) or len(self._policy.log_std),)
         if wrong_shape or (len(self._sizes) and ((actions < 0) | (actions >= self._sizes)).any()):
             raise ValueError(f"an action in the rollout is out of bounds for {self._policy.action_space}")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +20,7 @@ from sb3_ext.envs.tasks import TaskGrid, tasks_in_turn
 from sb3_ext.learners.q import QLearner, QObjective, UpdateDetails
 from sb3_ext.learners.replay import CompiledReplay, ReplaySource
 from sb3_ext.networks.q_network import MultiTaskQNetwork, QNetwork
-from sb3_ext.policies.dqn import DQNPolicy
+from sb3_ext.policies.dqn import DQNPolicy, MultiInputPolicy
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.samplers import PrioritizedSampler
 from sb3_ext.replay.storage import Observations
@@ -61,7 +61,7 @@ class FusedQLearner(QLearner[LoadedBatch]):
     def __init__(self, policy: sb3.DQNPolicy, targets: Sequence[nn.Module], loss: Loss) -> None:
         super().__init__(policy)
         check_observations(policy.observation_space)
-        online, known = policy.q_net, (DQNPolicy, QNetwork, MultiTaskQNetwork)
+        online, known = policy.q_net, (DQNPolicy, MultiInputPolicy, QNetwork, MultiTaskQNetwork)
         network = FusedNetwork(online, [policy.optimizer], targets=targets, frozen=["prior"], owner=policy, known=known)
         assert isinstance(online, QNetwork)
         distribution = type(online.architecture.distribution)
@@ -95,7 +95,7 @@ class FusedQLearner(QLearner[LoadedBatch]):
     def q_values(self, observations: Observations, tasks: np.ndarray, noisy: bool) -> np.ndarray:
         if noisy:
             self._network.resample_noise()
-        features = self._features(cast(np.ndarray, observations))
+        features = self._features(observations)
         if self._n_tasks == 1 or (grid := TaskGrid.of(tasks, self._n_tasks)).is_in_order:
             return q_learning.act_packed(self._plan(len(features), False).for_acting, features, noisy)
         plan = self._plan(grid.rows.size, False)

@@ -30,7 +30,7 @@ class Batch(NamedTuple, Generic[Array]):
         return Batch._make([*(_as_tensor(field, device) for field in self[:-2]), self.indices, self.tasks])
 
     def to_arrays(self) -> "Batch[np.ndarray]":
-        return Batch._make(field.detach().cpu().numpy() if torch.is_tensor(field) else field for field in self)
+        return Batch._make(map(_as_array, self))
 
     @staticmethod
     def from_samples(samples: Samples, gamma: float) -> "Batch[torch.Tensor]":
@@ -52,6 +52,12 @@ class Batch(NamedTuple, Generic[Array]):
             rewards=batch.rewards[:, None],
             discounts=batch.discounts[:, None] if n_step else None,
         )
+
+
+def _as_array(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _as_array(part) for key, part in value.items()}
+    return value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value
 
 
 def _as_tensor(value: Any, device: torch.device) -> object:

@@ -15,6 +15,8 @@ import sb3_ext
 from sb3_ext.errors import OptionError
 from tests.toys import SMALL, VECTOR, OnStep, assert_same_weights, noise_env
 
+IMAGE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
+
 
 class Cubic(sb3_ext.Loss):
     def __call__(self, prediction, target):
@@ -37,8 +39,8 @@ def ppo(actions=None, **options):
 @pytest.mark.parametrize(
     ("build", "options", "part"),
     [
-        (dqn, {"policy": "CnnPolicy", "space": spaces.Box(0, 255, (1, 36, 36), np.uint8)}, "image observations"),
-        (dqn, {"policy": "MultiInputPolicy", "space": spaces.Dict(a=VECTOR)}, "Dict observations"),
+        (dqn, {"policy": "CnnPolicy", "space": IMAGE}, "image observations"),
+        (dqn, {"policy": "MultiInputPolicy", "space": spaces.Dict(a=VECTOR, b=IMAGE)}, "image observations"),
         (dqn, {"policy_kwargs": {"activation_fn": nn.GELU}}, "the module GELU"),
         (dqn, {"policy_kwargs": {"optimizer_class": torch.optim.RMSprop}}, "the optimizer RMSprop"),
         (dqn, {"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}}, "Adam's amsgrad"),

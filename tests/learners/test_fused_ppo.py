@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_ext
 from sb3_ext.errors import NonFiniteError
-from tests.toys import DEVICES, VECTOR, OnStep, assert_same_weights, noise_env, weights
+from tests.toys import DEVICES, PARTS, VECTOR, OnStep, assert_same_weights, noise_env, policy_for, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch", "ignore:You are trying to run PPO")
 ACTIONS = [spaces.Discrete(3), spaces.MultiDiscrete([2, 4]), spaces.Box(-1, 1, (2,))]
@@ -42,9 +42,9 @@ OPTIONS = st.fixed_dictionaries(
 
 
 def assert_updates_as_sb3(engine, options, **env):
-    options = SHORT | options
-    theirs = sb3.PPO("MlpPolicy", noise_env(2, **env), **copy.deepcopy(options)).learn(32)
-    ours = sb3_ext.PPO("MlpPolicy", noise_env(2, **env), engine=engine, **options).learn(0)
+    options, policy = SHORT | options, policy_for(noise_env(**env))
+    theirs = sb3.PPO(policy, noise_env(2, **env), **copy.deepcopy(options)).learn(32)
+    ours = sb3_ext.PPO(policy, noise_env(2, **env), engine=engine, **options).learn(0)
     ours.set_parameters(copy.deepcopy(theirs.get_parameters()))
     ours.rollout_buffer, ours._n_updates = theirs.rollout_buffer, theirs._n_updates
     for model in (ours, theirs):
@@ -58,7 +58,7 @@ def assert_updates_as_sb3(engine, options, **env):
 
 
 @settings(max_examples=60)
-@given(OPTIONS, st.sampled_from(ACTIONS), st.sampled_from([VECTOR, spaces.Discrete(5)]))
+@given(OPTIONS, st.sampled_from(ACTIONS), st.sampled_from([VECTOR, PARTS, spaces.Discrete(5)]))
 def test_fused_losses_gradients_and_weights_are_sb3s(options, actions, observations):
     assert_updates_as_sb3("fused", options, actions=actions, observations=observations)
 
@@ -107,6 +107,19 @@ def test_a_fused_rollout_holds_what_torch_computes_for_it(actions):
     advantages = buffer.advantages.copy()
     buffer.compute_returns_and_advantage(value(model._last_obs), steps[-1][1])
     np.testing.assert_allclose(advantages, buffer.advantages, atol=1e-5)
+
+
+def test_a_rollout_of_dict_observations_holds_what_torch_computes_for_it():
+    model = sb3_ext.PPO("MultiInputPolicy", noise_env(3, observations=PARTS), engine="fused", learning_rate=0, **SHORT)
+    (batch,) = model.learn(48, OnStep(id)).rollout_buffer.get()
+    values, log_probs, _ = model.policy.evaluate_actions(batch.observations, batch.actions.flatten())
+    torch.testing.assert_close((values.flatten(), log_probs), (batch.old_values, batch.old_log_prob))
+
+
+def test_a_layer_within_a_combined_extractor_runs_on_torch():
+    model = sb3_ext.PPO("MultiInputPolicy", noise_env(observations=PARTS), **SHORT)
+    model.policy.features_extractor.extractors["speed"] = torch.nn.Tanh()
+    assert model.active_engine == "torch"
 
 
 def test_actions_are_drawn_from_the_policys_distribution():

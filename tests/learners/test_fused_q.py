@@ -13,7 +13,18 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_ext
 from sb3_ext.learners.replay import ReplaySource
-from tests.toys import SMALL, VECTOR, Masked, Noise, OnStep, assert_same_weights, noise_env, two_tasks
+from tests.toys import (
+    PARTS,
+    SMALL,
+    VECTOR,
+    Masked,
+    Noise,
+    OnStep,
+    assert_same_weights,
+    noise_env,
+    policy_for,
+    two_tasks,
+)
 
 RULES = [
     None,
@@ -72,13 +83,13 @@ def models(draw, narrowest=1):
         )
     spaces_ = {"actions": one_of(spaces.Discrete(3), spaces.MultiDiscrete([3, 2]))}
     spaces_["observations"] = (
-        VECTOR if env is Masked else one_of(VECTOR, spaces.Discrete(9), spaces.Box(-1, 1, (2, 4), np.float64))
+        VECTOR if env is Masked else one_of(VECTOR, PARTS, spaces.Discrete(9), spaces.Box(-1, 1, (2, 4), np.float64))
     )
 
     def build(engine, **more):
         venv = two_tasks(2, env) if algorithm is sb3_ext.MultiHeadDQN else noise_env(4, env, **spaces_)
         return algorithm(
-            "MlpPolicy",
+            policy_for(venv),
             venv,
             **SMALL | options | more | {"learning_starts": 99, "learning_rate": 1e-3, "train_freq": 6},
             engine=engine,
