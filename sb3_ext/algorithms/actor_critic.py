@@ -1,26 +1,36 @@
 """What DDPG, TD3 and SAC share: the loop of updates, and a learning rate, clipping and target rule for each network."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import ContinuousCritic
+from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
 from stable_baselines3.common.utils import update_learning_rate
+from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
 from sb3_ext.algorithms.extension import sb3_arguments
 from sb3_ext.algorithms.off_policy import OffPolicyExtension
 from sb3_ext.algorithms.options import ActorCriticOptions
+from sb3_ext.collectors.actor_critic import ActorCriticCollector
+from sb3_ext.collectors.callbacks import needed_checks
+from sb3_ext.engine.support import require
 from sb3_ext.learners.actor_critic import ActorCriticLearner
+from sb3_ext.learners.base import Engine, LearnerChoice
+from sb3_ext.learners.fused_actor_critic import FusedActorCriticLearner
 from sb3_ext.learners.replay import ReplaySource
-from sb3_ext.policies.actor_critic import with_batch_norm_actor
-from sb3_ext.policies.prediction import State
+from sb3_ext.policies.actor_critic import with_batch_norm_actor, with_layer_norm_critics
+from sb3_ext.policies.prediction import State as EpisodeState
 from sb3_ext.rules.schedules import ScheduleSpec
-from sb3_ext.rules.target_updates import TargetNetworks, TargetUpdater, copy_network, weight_distance
+from sb3_ext.rules.target_updates import TARGET_RULES, TargetNetworks, TargetUpdater, copy_network, weight_distance
+from sb3_ext.storage.snapshots import State
 
 
 class ActorCritic(OffPolicyExtension):
@@ -38,11 +48,16 @@ class ActorCritic(OffPolicyExtension):
     :param critic_max_grad_norm: the same for the critics, taken together
     :param policy_delay: critic updates for each update of the actor
     :param batch_norm_actor: normalise the actor's input and hidden layers
+    :param layer_norm: normalise each hidden layer of the critics before its activation
+    :param engine: auto, torch or fused
     """
 
     options_class: ClassVar[type[ActorCriticOptions]] = ActorCriticOptions
-    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_options",)
-    _parts = ("_replay", "_learner")
+    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_options", "_predates_engine")
+    _parts = ("_replay", "_learners", "_collector")
+    _torch_learner: ClassVar[Callable[..., ActorCriticLearner]]
+    _fused_learner: ClassVar[Callable[..., ActorCriticLearner]]
+    _predates_engine = False  # it resumes a run of release 0.1.0, which has to round as it did
 
     action_space: spaces.Box
     actor: Any
@@ -54,6 +69,8 @@ class ActorCritic(OffPolicyExtension):
     critic_max_grad_norm: float | None
     policy_delay: int
     batch_norm_actor: bool
+    layer_norm: bool = False  # as in a model that was pickled before these two options
+    engine: Engine = "auto"
 
     def _init_as(self, parent: Any, arguments: Mapping[str, Any]) -> None:
         """The constructor's body. `parent` is the SB3 class, which takes its own `arguments`."""
@@ -70,13 +87,20 @@ class ActorCritic(OffPolicyExtension):
             self._setup_model()
 
     @property
+    def active_engine(self) -> str:
+        return self._learners.for_training().engine
+
+    @property
     def has_plain_network(self) -> bool:
-        return not self.batch_norm_actor
+        return not (self.batch_norm_actor or self.layer_norm)
+
+    # Setting up
 
     def _setup_model(self) -> None:
         self._stamp_format()
         self._options = self.options_class.read(self)  # again, since `load` has replaced the attributes
         policy_class = with_batch_norm_actor(self.policy_class) if self.batch_norm_actor else self.policy_class
+        policy_class = with_layer_norm_critics(policy_class) if self.layer_norm else policy_class
         with self._with_our_buffer(), self._showing_sb3(policy_class=policy_class):
             super()._setup_model()
         self._setup_targets()
@@ -85,10 +109,22 @@ class ActorCritic(OffPolicyExtension):
 
     def _setup_parts(self) -> None:
         self._replay = ReplaySource(self)
-        self._learner = self._make_learner()
+        self._learners = LearnerChoice[ActorCriticLearner](
+            self, ("train", "predict", "collect_rollouts", "_sample_action")
+        )
+        self._collector = ActorCriticCollector(self, self._learners.checks)
 
-    def _make_learner(self) -> ActorCriticLearner:
-        raise NotImplementedError
+    def _make_learner(self, fused: bool) -> ActorCriticLearner:
+        if not fused:
+            return type(self)._torch_learner(self, self._replay)
+        require(self.engine == "fused" or not self._predates_engine, "continuing a run of sb3-ext 0.1.0 bit for bit")
+        for update in self._options.target_updates.values():  # a user's rule might move the target's tensors
+            require(type(update.rule) in TARGET_RULES.values(), f"the target rule {type(update.rule).__name__}")
+        return type(self)._fused_learner(self, self._replay)
+
+    def _learner_parts(self) -> tuple[object, ...]:
+        networks = self.actor, self.critic, getattr(self, "actor_target", None), self.critic_target
+        return self.policy, *networks, self.use_sde, self._predates_engine
 
     def _setup_targets(self) -> None:
         updates = self._options.target_updates
@@ -111,13 +147,23 @@ class ActorCritic(OffPolicyExtension):
         updater = self.target_networks.updaters.get(name)
         return updater.networks() if updater else [self._target(name)]
 
+    def _all_targets(self, name: str) -> list[nn.Module]:
+        updater = self.target_networks.updaters.get(name)
+        return [updater.target, *updater.older] if updater else [self._target(name)]
+
+    # Learning
+
     def _optimizers(self) -> list[torch.optim.Optimizer]:
         return [self.actor.optimizer, self.critic.optimizer]
 
     def _update_learning_rate(self, optimizers: list[torch.optim.Optimizer] | torch.optim.Optimizer) -> None:
-        super()._update_learning_rate(optimizers)
-        for name, rate in self._set_own_learning_rates().items():
-            self.logger.record(f"train/{name}_learning_rate", rate)
+        rate = self.lr_schedule(self._current_progress_remaining)
+        self._logger.record("train/learning_rate", rate)
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            update_learning_rate(optimizer, rate)
+        if self._options.learning_rates:
+            for name, rate in self._set_own_learning_rates().items():
+                self._logger.record(f"train/{name}_learning_rate", rate)
 
     def _set_own_learning_rates(self) -> dict[str, float]:
         rates = {name: schedule(self._clocks()) for name, schedule in self._options.learning_rates.items()}
@@ -126,25 +172,54 @@ class ActorCritic(OffPolicyExtension):
         return rates
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        self.policy.set_training_mode(True)
+        learner = self._learners.for_training()
+        if learner.engine == "torch":  # no layer with a training mode is fused
+            self.policy.set_training_mode(True)
         specs = (self.learning_rate, self.actor_learning_rate, self.critic_learning_rate)
-        may_follow_updates = any(isinstance(spec, Mapping) for spec in specs)
+        may_follow_updates = gradient_steps > 1 and any(isinstance(spec, Mapping) for spec in specs)
         for step in range(gradient_steps):
             if step == 0 or may_follow_updates:
                 self._update_learning_rate(self._optimizers())
-            batch = self._replay.draw(batch_size).to(self.device)
-            self._learner.update(batch, with_actor=(self._n_updates + 1) % self.policy_delay == 0)
+            with_actor = (self._n_updates + 1) % self.policy_delay == 0
+            learner.learn(batch_size, with_actor, self.target_update is None and self._moves_targets(step))
             self._n_updates += 1
-            if self.target_update is None:
-                self._update_targets_as_sb3(step)
             self.target_networks.advance("gradient_steps")
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, mean in self._learner.steps.take_means().items():
-            self.logger.record(f"train/{name}", mean)
+        self._logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, mean in learner.take_means().items():
+            self._logger.record(f"train/{name}", mean)
 
-    def _update_targets_as_sb3(self, step: int) -> None:
-        """`step` counts within one call of `train`."""
+    def _moves_targets(self, step: int) -> bool:
+        """Whether SB3 updates its targets after the coming update. `step` counts within one call of `train`."""
         raise NotImplementedError
+
+    def dump_logs(self) -> None:
+        for name in self._options.networks_with_targets if self._n_updates else ():
+            distance = weight_distance(getattr(self, name), self._target(name))
+            self.logger.record(f"train/{name}_target_distance", distance)
+        super().dump_logs()
+
+    # Collecting
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._collector.start()
+        self._learners.review()
+        total_timesteps, callback = super()._setup_learn(*args, **kwargs)
+        self._learners.start(callback, needed_checks(self, callback))
+        self._replay.start(self._learners.checks)
+        return total_timesteps, callback
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: buffers.ReplayBuffer,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        collect = super().collect_rollouts if self._learners.current.engine == "torch" else self._collector.collect
+        return collect(env, callback, train_freq, replay_buffer, action_noise, learning_starts, log_interval)
 
     def _on_step(self) -> None:
         self.target_networks.advance("env_steps", self.n_envs)
@@ -152,17 +227,22 @@ class ActorCritic(OffPolicyExtension):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        actions, stored = super()._sample_action(self._random_steps(learning_starts), action_noise, n_envs)
+        learner, random_steps = self._learners.for_acting(), self._random_steps(learning_starts)
+        uses_policy = self.num_timesteps >= random_steps or (self.use_sde and self.use_sde_at_warmup)
+        if uses_policy and isinstance(learner, FusedActorCriticLearner):
+            assert self._last_obs is not None
+            return learner.act(self._last_obs, noise=action_noise)
+        actions, stored = super()._sample_action(random_steps, action_noise, n_envs)
         return self._within_bounds(actions), stored
 
     def predict(
         self,
         observation: np.ndarray | dict[str, np.ndarray],
-        state: State = None,
+        state: EpisodeState = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
-    ) -> tuple[np.ndarray, State]:
-        """As SB3's. With `evaluation_tau`, deterministic actions come from the averaged actor."""
+    ) -> tuple[np.ndarray, EpisodeState]:
+        """As SB3's, to the bit on either engine. With `evaluation_tau`, deterministic actions are the average's."""
         averaged: Any = self.target_networks.evaluation_network
         policy = averaged if deterministic and averaged is not None else self.policy
         actions, state = policy.predict(observation, state, episode_start, deterministic)
@@ -172,8 +252,12 @@ class ActorCritic(OffPolicyExtension):
         """Rescaling from [-1, 1] can round past a bound that is not symmetric."""
         return actions.clip(self.action_space.low, self.action_space.high)
 
-    def dump_logs(self) -> None:
-        for name in self._options.networks_with_targets if self._n_updates else ():
-            distance = weight_distance(getattr(self, name), self._target(name))
-            self.logger.record(f"train/{name}_target_distance", distance)
-        super().dump_logs()
+    # Saving
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"predates_engine": self._predates_engine}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._predates_engine = state["predates_engine"]
+        self._learners.review()

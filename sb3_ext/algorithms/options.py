@@ -503,6 +503,14 @@ class ActorCriticOptions(OffPolicyOptions):
         "running ones. SB3 cannot load such a model.",
         shapes_network=True,
     )
+    layer_norm: bool = option(
+        False,
+        "A LayerNorm between each hidden layer of the critics and its activation. SB3 cannot load such a model.",
+        paper="Ba et al., 2016",
+        search=[False, True],
+        shapes_network=True,
+    )
+    engine: Engine = _engine_option()
 
     def _combine(self) -> None:
         super()._combine()

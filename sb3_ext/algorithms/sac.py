@@ -1,23 +1,22 @@
 """SB3's SAC, with target rules, prioritized replay and separate controls for actor and critic."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import polyak_update
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.sac.policies import SACPolicy
 
 from sb3_ext.algorithms.actor_critic import ActorCritic
 from sb3_ext.algorithms.extension import notes_given_arguments
 from sb3_ext.algorithms.options import SACOptions
 from sb3_ext.learners.actor_critic import SACLearner
-from sb3_ext.policies.actor_critic import unchecked_distributions
+from sb3_ext.learners.base import Engine
+from sb3_ext.learners.fused_actor_critic import FusedSACLearner
 from sb3_ext.rules.schedules import ScheduleSpec
-from sb3_ext.rules.target_updates import polyak_step
 from sb3_ext.rules.validation import Choice
 
 
@@ -25,6 +24,7 @@ class SAC(ActorCritic, sb3.SAC):
     """Takes every argument of SB3's SAC, with its meaning, and the options of `ActorCritic`."""
 
     options_class = SACOptions
+    _torch_learner, _fused_learner = SACLearner, FusedSACLearner
     _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("batch_norm_stats", "batch_norm_stats_target")
 
     @notes_given_arguments
@@ -68,6 +68,8 @@ class SAC(ActorCritic, sb3.SAC):
         critic_max_grad_norm: float | None = None,
         policy_delay: int = 1,
         batch_norm_actor: bool = False,
+        layer_norm: bool = False,
+        engine: Engine = "auto",
     ) -> None:
         self._init_as(sb3.SAC, locals())
 
@@ -76,17 +78,25 @@ class SAC(ActorCritic, sb3.SAC):
             self.target_entropy = -float(math.prod(self.action_space.shape))
         super()._setup_model()
 
-    def _make_learner(self) -> SACLearner:
-        return SACLearner(self, self._replay)
-
     def _optimizers(self) -> list[torch.optim.Optimizer]:
         return super()._optimizers() + ([] if self.ent_coef_optimizer is None else [self.ent_coef_optimizer])
 
-    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        with unchecked_distributions():  # a NaN is caught in the loss instead
-            super().train(gradient_steps, batch_size)
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "SAC",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        with self._learners.learning():
+            return super().learn(
+                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+            )
 
-    def _update_targets_as_sb3(self, step: int) -> None:
-        if step % self.target_update_interval == 0:
-            polyak_step(self.critic, self.critic_target, self.tau)
-            polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
+    def train(self, gradient_steps: int, batch_size: int = 64) -> None:  # SB3's default differs from its TD3's
+        super().train(gradient_steps, batch_size)
+
+    def _moves_targets(self, step: int) -> bool:
+        return step % self.target_update_interval == 0

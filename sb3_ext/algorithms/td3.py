@@ -1,21 +1,21 @@
 """SB3's TD3 and DDPG, with target rules, prioritized replay and separate controls for actor and critic."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import polyak_update
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_ext.algorithms.actor_critic import ActorCritic
 from sb3_ext.algorithms.extension import notes_given_arguments
 from sb3_ext.algorithms.options import ActorCriticOptions, TD3Options
 from sb3_ext.learners.actor_critic import TD3Learner
+from sb3_ext.learners.base import Engine
+from sb3_ext.learners.fused_actor_critic import FusedTD3Learner
 from sb3_ext.rules.schedules import ScheduleSpec
-from sb3_ext.rules.target_updates import polyak_step
 from sb3_ext.rules.validation import Choice
 
 
@@ -23,6 +23,7 @@ class TD3(ActorCritic, sb3.TD3):
     """Takes every argument of SB3's TD3, with its meaning, and the options of `ActorCritic`."""
 
     options_class: ClassVar[type[ActorCriticOptions]] = TD3Options
+    _torch_learner, _fused_learner = TD3Learner, FusedTD3Learner
     _rebuilt_on_load: ClassVar[tuple[str, ...]] = (
         "actor_batch_norm_stats",
         "actor_batch_norm_stats_target",
@@ -67,18 +68,27 @@ class TD3(ActorCritic, sb3.TD3):
         actor_max_grad_norm: float | None = None,
         critic_max_grad_norm: float | None = None,
         batch_norm_actor: bool = False,
+        layer_norm: bool = False,
+        engine: Engine = "auto",
     ) -> None:
         self._init_as(sb3.TD3, locals())
 
-    def _make_learner(self) -> TD3Learner:
-        return TD3Learner(self, self._replay)
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "TD3",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        with self._learners.learning():
+            return super().learn(
+                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+            )
 
-    def _update_targets_as_sb3(self, step: int) -> None:
-        if self._n_updates % self.policy_delay == 0:
-            polyak_step(self.critic, self.critic_target, self.tau)
-            polyak_step(self.actor, self.actor_target, self.tau)
-            polyak_update(self.critic_batch_norm_stats, self.critic_batch_norm_stats_target, 1.0)
-            polyak_update(self.actor_batch_norm_stats, self.actor_batch_norm_stats_target, 1.0)
+    def _moves_targets(self, step: int) -> bool:
+        return (self._n_updates + 1) % self.policy_delay == 0
 
 
 class DDPG(TD3, sb3.DDPG):
@@ -123,5 +133,18 @@ class DDPG(TD3, sb3.DDPG):
         critic_max_grad_norm: float | None = None,
         policy_delay: int = 1,
         batch_norm_actor: bool = False,
+        layer_norm: bool = False,
+        engine: Engine = "auto",
     ) -> None:
         self._init_as(sb3.DDPG, locals())
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "DDPG",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

@@ -19,14 +19,12 @@ from sb3_ext.learners.replay import ReplaySource
 from sb3_ext.replay.storage import Observations
 
 
-class QModel(Protocol):
+class OffPolicyModel(Protocol):
     """The counters and hooks of SB3's off-policy algorithms. Users override the hooks, so a collector calls them."""
 
     env: VecEnv | None
-    policy: DQNPolicy
     replay_buffer: buffers.ReplayBuffer | None
     train_freq: int | tuple[int, str]
-    exploration_rate: float
     warm_up_with_policy: bool
     num_timesteps: int
     _total_timesteps: int
@@ -56,6 +54,13 @@ class QModel(Protocol):
     def _on_step(self) -> None: ...
 
     def dump_logs(self) -> None: ...
+
+
+class QModel(OffPolicyModel, Protocol):
+    """A model of the DQN family."""
+
+    policy: DQNPolicy
+    exploration_rate: float
 
 
 class Collector:

@@ -303,7 +303,7 @@ class FlatAdam:
     """Keeps a torch Adam's gradients, moments and steps in `state`, the arrays that `optimizer_step` works on."""
 
     def __init__(self, optimizer: Optimizer, layout: FlatLayout, gradients: np.ndarray) -> None:
-        self._optimizer, self._layout = optimizer, layout
+        self._optimizer, self._layout, self.gradients = optimizer, layout, gradients
         grouped = [(p, index) for index, group in enumerate(optimizer.param_groups) for p in group["params"]]
         self._parameters = [parameter for parameter, _ in grouped]
         self._gradients = [layout.view(gradients, parameter) for parameter in self._parameters]

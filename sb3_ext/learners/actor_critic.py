@@ -1,19 +1,22 @@
-"""The learners of DDPG, TD3 and SAC, in torch."""
+"""What a learner of DDPG, TD3 or SAC offers, and the learners in torch, which define the updates."""
 
 import math
 from collections import defaultdict
 from itertools import islice
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
-from stable_baselines3.common.policies import ContinuousCritic
+from stable_baselines3.common.policies import BasePolicy, ContinuousCritic
 from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.sac.policies import Actor as GaussianActor
 from stable_baselines3.td3.policies import Actor as DeterministicActor
 from torch import Tensor, nn
 
 from sb3_ext.engine.optimizing import Stepper, non_finite
+from sb3_ext.learners.base import Learner
 from sb3_ext.learners.replay import ReplaySource
+from sb3_ext.policies.actor_critic import unchecked_distributions
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.backups import mean_of
 from sb3_ext.rules.losses import (
@@ -24,23 +27,37 @@ from sb3_ext.rules.losses import (
     soft_value,
     td_errors,
 )
+from sb3_ext.rules.target_updates import polyak_step
 
 
 class ActorCriticModel(Protocol):
     """What a learner reads of its model. It reads it afresh for each update, since a callback may change any of it."""
 
+    policy: BasePolicy
+    device: torch.device
+    actor: Any
     critic: ContinuousCritic
+    critic_target: ContinuousCritic
+    tau: float
     actor_max_grad_norm: float | None
     critic_max_grad_norm: float | None
 
     def _bootstrap_networks(self, name: str) -> list[nn.Module]:
         """The targets of the `actor` or the `critic`, whose outputs are averaged."""
 
+    def _all_targets(self, name: str) -> list[nn.Module]:
+        """The networks of which `_bootstrap_networks` gives the first few."""
+
 
 class TD3Model(ActorCriticModel, Protocol):
     actor: DeterministicActor
+    actor_target: DeterministicActor
     target_policy_noise: float
     target_noise_clip: float
+    actor_batch_norm_stats: list[Tensor]
+    actor_batch_norm_stats_target: list[Tensor]
+    critic_batch_norm_stats: list[Tensor]
+    critic_batch_norm_stats_target: list[Tensor]
 
 
 class SACModel(ActorCriticModel, Protocol):
@@ -50,19 +67,51 @@ class SACModel(ActorCriticModel, Protocol):
     ent_coef_tensor: Tensor
     log_ent_coef: Tensor | None
     ent_coef_optimizer: torch.optim.Adam | None
+    batch_norm_stats: list[Tensor]
+    batch_norm_stats_target: list[Tensor]
 
 
 Model = TypeVar("Model", bound=ActorCriticModel)
 
 
-class ActorCriticLearner(Generic[Model]):
+class ActorCriticLearner(Learner, Generic[Model]):
     """Steps the critics toward their targets, and the actor up the critics' values."""
 
     def __init__(self, model: Model, replay: ReplaySource) -> None:
-        self._model, self._replay, self.steps = model, replay, MeasuredSteps()
+        self._model, self._replay = model, replay
+
+    def learn(self, batch_size: int, with_actor: bool, moves_targets: bool) -> None:
+        """Draw a batch and step the critics; then the actor if `with_actor`, and the targets by SB3's own rule."""
+        raise NotImplementedError
+
+    def take_means(self) -> dict[str, float]:
+        """The mean of each loss and gradient norm since the last call."""
+        raise NotImplementedError
+
+
+class TorchActorCriticLearner(ActorCriticLearner[Model]):
+    """Calls the model's own modules and optimizers, whatever they are."""
+
+    def __init__(self, model: Model, replay: ReplaySource) -> None:
+        super().__init__(model, replay)
+        self.steps = MeasuredSteps()
+
+    def can_train(self) -> bool:
+        return True
+
+    def learn(self, batch_size: int, with_actor: bool, moves_targets: bool) -> None:
+        self.update(self._replay.draw(batch_size).to(self._model.device), with_actor)
+        if moves_targets:
+            self._move_targets()
+
+    def take_means(self) -> dict[str, float]:
+        return self.steps.take_means()
 
     def update(self, batch: Batch[Tensor], with_actor: bool) -> None:
         """Take one step of the critics, and `with_actor` one of the actor after it."""
+        raise NotImplementedError
+
+    def _move_targets(self) -> None:
         raise NotImplementedError
 
     def _target_q_values(self, observations: PyTorchObs, actions: Tensor) -> Tensor:
@@ -84,7 +133,7 @@ class ActorCriticLearner(Generic[Model]):
         self.steps.step("actor", optimizer, -values.mean(), self._model.actor_max_grad_norm)
 
 
-class TD3Learner(ActorCriticLearner[TD3Model]):
+class TD3Learner(TorchActorCriticLearner[TD3Model]):
     """TD3's update (Fujimoto et al., 2018), which is DDPG's where there is one critic and no noise."""
 
     def update(self, batch: Batch[Tensor], with_actor: bool) -> None:
@@ -98,10 +147,18 @@ class TD3Learner(ActorCriticLearner[TD3Model]):
             values = model.critic.q1_forward(batch.observations, model.actor(batch.observations))
             self._step_actor(model.actor.optimizer, values)
 
+    def _move_targets(self) -> None:
+        model = self._model
+        polyak_step(model.critic, model.critic_target, model.tau)
+        polyak_step(model.actor, model.actor_target, model.tau)
+        polyak_update(model.critic_batch_norm_stats, model.critic_batch_norm_stats_target, 1.0)
+        polyak_update(model.actor_batch_norm_stats, model.actor_batch_norm_stats_target, 1.0)
 
-class SACLearner(ActorCriticLearner[SACModel]):
+
+class SACLearner(TorchActorCriticLearner[SACModel]):
     """SAC's update, with a learned entropy coefficient (Haarnoja et al., 2018)."""
 
+    @unchecked_distributions()  # a NaN is caught in the loss instead
     def update(self, batch: Batch[Tensor], with_actor: bool) -> None:
         model, actor = self._model, self._model.actor
         if model.use_sde:
@@ -121,6 +178,11 @@ class SACLearner(ActorCriticLearner[SACModel]):
         if model.ent_coef_optimizer is not None and model.log_ent_coef is not None:
             loss = ent_coef_loss(model.log_ent_coef, log_probabilities, float(model.target_entropy))
             self.steps.step("ent_coef", model.ent_coef_optimizer, loss)
+
+    def _move_targets(self) -> None:
+        model = self._model
+        polyak_step(model.critic, model.critic_target, model.tau)
+        polyak_update(model.batch_norm_stats, model.batch_norm_stats_target, 1.0)
 
 
 class MeasuredSteps:

@@ -1,10 +1,10 @@
-"""What the actor-critic algorithms change in SB3's policies: batch normalisation, and unchecked distributions."""
+"""What the actor-critic algorithms change in SB3's policies: normalised layers, and unchecked distributions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.policies import BasePolicy, ContinuousCritic
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 from torch.distributions import Distribution
@@ -42,6 +42,29 @@ def _normalised(layers: nn.Sequential, n_features: int, n_hidden: int) -> nn.Seq
         if isinstance(layer, nn.Linear) and layer in hidden:
             normalised.append(nn.BatchNorm1d(layer.out_features))
     return normalised
+
+
+class LayerNormCritics:
+    """Normalises each hidden layer of the critics before its activation (Ba et al., 2016), for any TD3 or SAC policy.
+
+    It comes before the policy among a subclass's bases.
+    """
+
+    def make_critic(self, features_extractor: BaseFeaturesExtractor | None = None) -> ContinuousCritic:
+        critic = super().make_critic(features_extractor)  # type: ignore[misc]
+        for layers in getattr(critic, "q_networks", [None]):
+            if not isinstance(layers, nn.Sequential):
+                raise OptionError("layer_norm", "needs SB3's layers, which this policy's critic lacks in 'q_networks'")
+            dense = [(index, layer) for index, layer in enumerate(layers) if isinstance(layer, nn.Linear)]
+            for index, layer in reversed(dense[:-1]):
+                layers.insert(index + 1, nn.LayerNorm(layer.out_features, device=layer.weight.device))
+        return critic
+
+
+@cache
+def with_layer_norm_critics(policy_class: type[BasePolicy]) -> type[BasePolicy]:
+    """Subclass a policy so that its critics have LayerNorm."""
+    return type(f"LayerNorm{policy_class.__name__}", (LayerNormCritics, policy_class), {"__module__": __name__})
 
 
 @contextmanager

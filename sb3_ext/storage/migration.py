@@ -57,6 +57,8 @@ def _take_model_fields(attributes: State, explorer: State | None) -> State:
     fields = {}
     if "learning_starts" in attributes:  # off-policy
         fields["warm_up_preloaded"] = attributes.pop("_warm_up_preloaded", 0)
+    if "policy_delay" in attributes:  # DDPG, TD3 and SAC, which had only torch
+        fields["predates_engine"] = True
     if explorer is None:
         return fields
     values = explorer["values"]

@@ -36,7 +36,7 @@ def env_for(name, n_envs=1):
 
 def small_model(name, n_envs=1, *, library=sb3_ext, env=None, policy="MlpPolicy", policy_kwargs=None, **options):
     defaults = {"buffer_size": 200, "learning_starts": 8, "batch_size": 8, "train_freq": 1, "seed": 0, "device": "cpu"}
-    if name not in ACTOR_CRITICS:
+    if name not in ACTOR_CRITICS or library is sb3_ext:
         defaults["engine"] = "torch"
     policy_kwargs = {"net_arch": [8]} | (policy_kwargs or {})
     model = getattr(library, name)(

@@ -98,7 +98,7 @@ def test_the_users_dicts_are_left_alone(name):
 def test_a_stock_model_loads_and_takes_on_our_options(name, device):
     stock = small_model(name, library=sb3, n_steps=2, device=device).learn(10)
     options = {"target_update": "t_soft", "evaluation_tau": 0.1, "replay": "prioritized", "actor_learning_rate": 0.5}
-    model = getattr(sb3_ext, name).load(saved(stock), env_for(name), device=device, **options)
+    model = getattr(sb3_ext, name).load(saved(stock), env_for(name), device=device, engine="torch", **options)
     observations = stock._last_obs
     assert_same(model.predict(observations, deterministic=True), stock.predict(observations, deterministic=True))
     model.learn(4, reset_num_timesteps=False)

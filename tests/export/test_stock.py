@@ -80,3 +80,9 @@ def test_what_cannot_be_exported_writes_nothing(tmp_path, monkeypatch, capsys, f
     assert main(["export", "ours.zip", *flags]) == 2
     assert cause in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["ours.zip"]
+
+
+def test_critics_with_layer_norm_have_no_stock_form(tmp_path, capsys):
+    sb3_ext.TD3("MlpPolicy", "Pendulum-v1", layer_norm=True, **OFF_POLICY).save(tmp_path / "ours.zip")
+    assert main(["export", str(tmp_path / "ours.zip"), "-o", str(tmp_path / "stock.zip")]) == 2
+    assert "export it as ONNX" in capsys.readouterr().err

@@ -58,6 +58,12 @@ def test_an_interrupted_run_resumes_whole_and_ends_as_the_unbroken_one_did(name,
     assert_as_released(training_state(run.model) | logged(Path("runs", name)), f"{name}-finished", tolerance=ROUNDING)
 
 
+def test_an_actor_critic_that_began_on_torch_stays_there_however_often_it_resumes():
+    for n_timesteps in (BUDGET, BUDGET + 8):
+        run = sb3_ext.Run.resume("runs/sac", n_timesteps=n_timesteps)
+        assert run.train().timesteps == n_timesteps and run.model.active_engine == "torch"
+
+
 def test_the_command_resumes_a_run_and_extends_it_from_the_checkpoint_that_it_then_wrote():
     assert main(["resume", "runs/ensemble"]) == 0
     assert_as_released(model_state(sb3_ext.load("runs/ensemble").model), "ensemble-finished", MODEL, ROUNDING)

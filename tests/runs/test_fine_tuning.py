@@ -81,6 +81,7 @@ ONE_AND_ANOTHER = [
     ("a2c", {"normalize": True}, {"vec_env_wrapper": NORMALIZE}),
     ("ppo", CONTINUOUS, CONTINUOUS | {"use_sde": True, "policy_kwargs": {"activation_fn": "nn.ELU"}}),
     ("sac", CONTINUOUS, CONTINUOUS | {"batch_norm_actor": True, "policy_kwargs": {"net_arch": [3], "n_critics": 1}}),
+    ("ddpg", CONTINUOUS, CONTINUOUS | {"layer_norm": True}),
     ("td3", CONTINUOUS, CONTINUOUS | {"evaluation_tau": 0.01, "learning_starts": 8, "batch_size": 4}),
     ("qrdqn", {}, {"policy_kwargs": {"net_arch": [4], "n_quantiles": 3}}),
 ]

@@ -65,6 +65,7 @@ RUNS = {
     "sac": ("sac", "Pendulum-v1", REPLAY | {"use_sde": True, "target_update": "bias_corrected"}),
     "sarsa": ("sarsa", "toy/Masked-v0", TINY | {"engine": "torch", "train_freq": 8}),
     "stock_dqn": ("stable_baselines3.DQN", "CartPole-v1", REPLAY | {"target_update_interval": 20}),
+    "sac, fused": ("sac", "Pendulum-v1", REPLAY | {"engine": "fused", "layer_norm": True, "replay": "prioritized"}),
     "td3": ("td3", "Pendulum-v1", REPLAY | {"noise_type": "normal", "noise_std": 0.1, "batch_norm_actor": True}),
     "tqc": ("tqc", "Pendulum-v1", REPLAY),
     "trpo": ("trpo", "CartPole-v1", ROLLOUT | {"batch_size": 32, "n_critic_updates": 1, "cg_max_steps": 2}),
