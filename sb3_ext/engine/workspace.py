@@ -60,7 +60,7 @@ class Workspace:
         self.task_columns = round_up(self.n_samples)
         self.n_columns = n_tasks * self.task_columns
         # Rows that lie a large power of two apart would share the same few cache sets.
-        self.stride = self.n_columns + (2 * WIDTH if self.n_columns % 64 == 0 else 0)
+        self.stride = self.n_columns + (CACHE_LINE if self.n_columns % 64 == 0 else 0)
 
     def block(self, n_rows: int, columns_of: Block | None = None) -> Block:
         """Reserve the next rows, over all columns or over those of another block."""

@@ -1,48 +1,146 @@
 """Numba kernels with an on-disk cache that cannot go stale, and whose loss or damage only means compiling again."""
 
 import hashlib
+import os
 import pickle
+import platform
+import sys
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-import numba
+from llvmlite import binding
+from numba.core import codegen, compiler, types
+from numba.core.base import BaseContext
+from numba.core.registry import CPUDispatcher
+
+from sb3_ext.errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+WIDTH_VARIABLE = "SB3_EXT_VECTOR_WIDTH"
+
+
+@cache
+def vector_width() -> int:
+    """Choose how many floats a kernel's vectors hold: as many as the processor's, unless the user says otherwise."""
+    if chosen := os.environ.get(WIDTH_VARIABLE):
+        if chosen not in ("4", "8", "16"):
+            raise InputError(f"{WIDTH_VARIABLE} must be 4, 8 or 16, not {chosen!r}")
+        return int(chosen)
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return 4
+    with suppress(RuntimeError):  # LLVM cannot read every processor's features
+        if binding.get_host_cpu_features().get("avx512f"):
+            return 16
+    return 8
 
 
 def kernel(*, inline: bool = False, entry: bool = True, threaded: bool = False) -> Callable[[Function], Function]:
     """Compile a function on first use.
 
     :param inline: paste the body into its callers, so that their loops can be vectorised.
-    :param entry: False for a kernel that only other kernels call, which then compiles sooner.
+    :param entry: False for a kernel that only other kernels call.
     :param threaded: release the GIL. The others keep it, so that threads can share a model's workspace in `predict`.
     """
     options: dict[str, Any] = {
+        "nopython": True,
         "nogil": threaded,
         "error_model": "numpy",
         "fastmath": {"contract"},  # fused multiply-adds only: NaN and infinity keep their meaning
     }
-    hints = {"forceinline": inline, "no_cfunc_wrapper": True, "no_cpython_wrapper": not entry}
-    options |= {name: value for name, value in hints.items() if _is_numba_option(name)}
 
-    def decorate(function: Function) -> Function:
+    def with_hints(**hints: bool) -> dict[str, Any]:
+        hints |= {"forceinline": inline, "no_cfunc_wrapper": True}
+        return options | {name: value for name, value in hints.items() if _is_numba_option(name)}
+
+    def decorate(function: Function) -> Any:
+        for_kernels = with_hints(no_cpython_wrapper=True)
+        inner = (_Inner if _can_defer_optimizing() else CPUDispatcher)(function, {}, for_kernels)
         if not entry:
-            return numba.njit(**options)(function)
+            return inner
         # Numba notices changes only in the kernel's own file, and names the cache after the qualified name.
-        function.__qualname__ += "_" + _kernel_sources_digest()
-        try:
-            compiled: Any = numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # neither the package's folder nor the user's cache can be written
-            return numba.njit(**options)(function)
-        with suppress(AttributeError):  # numba has no public hook for this; one with other internals keeps its own
-            compiled._cache = _OptionalCache(compiled._cache)
+        function.__qualname__ += f"_{_kernel_sources_digest()}_{vector_width()}"
+        compiled: Any = _Entry(function, with_hints(), inner)
+        with suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written
+            compiled.enable_caching()
+            with suppress(AttributeError):  # numba has no public hook for this; one with other internals keeps its own
+                compiled._cache = _OptionalCache(compiled._cache)
         return compiled
 
     return decorate
+
+
+@cache
+def announce_compiling() -> None:
+    """Explain the pause, once in a process."""
+    if sys.stderr is not None:
+        print("sb3-ext is compiling the kernels that it needs. Later starts reuse them.", file=sys.stderr, flush=True)
+
+
+class _Entry(CPUDispatcher):
+    """A kernel that Python calls. Other kernels get its `inner` form, which needs no machine code of its own."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any], inner: CPUDispatcher) -> None:
+        super().__init__(function, {}, options, _EntryCompiler)
+        self._inner = inner
+
+    @property
+    def _numba_type_(self) -> types.Dispatcher:
+        return types.Dispatcher(self._inner)
+
+
+class _EntryCompiler(compiler.Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> compiler.CompileResult:
+        announce_compiling()
+        return super().compile_extra(function)
+
+
+class _Inner(CPUDispatcher):
+    """A kernel that stays LLVM IR until an entry links it in.
+
+    Numba would optimize it and generate machine code, with all that it calls, and again for each caller above it.
+    """
+
+    def __init__(self, function: Callable[..., Any], variables: dict[str, Any], options: dict[str, Any]) -> None:
+        super().__init__(function, variables, options, _InnerCompiler)
+
+    def add_overload(self, result: compiler.CompileResult) -> None:
+        self.overloads[tuple(result.signature.args)] = result  # type: ignore[attr-defined]
+
+
+class _InnerCompiler(compiler.Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> compiler.CompileResult:
+        def entry_point(*_: object) -> NoReturn:
+            raise TypeError(f"only other kernels can call {function.__name__}")
+
+        context = self.state.targetctx
+        self.state.flags.no_compile = True
+        self.state.library = _InnerLibrary(context.codegen(), function.__qualname__)
+        result = super().compile_extra(function)
+        context.insert_user_function(entry_point, result.fndesc, [result.library])
+        return result._replace(entry_point=entry_point)
+
+
+class _InnerLibrary(codegen.JITCodeLibrary):
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+def _can_defer_optimizing() -> bool:
+    """Whether this numba has the private parts that `_Inner` builds on. Without them, compiling takes longer."""
+    return (
+        hasattr(compiler.Flags, "no_compile")
+        and hasattr(BaseContext, "insert_user_function")
+        and hasattr(CPUDispatcher, "add_overload")
+        and all(hasattr(codegen.JITCodeLibrary, name) for name in ("_optimize_final_module", "_finalize_final_module"))
+    )
 
 
 class _OptionalCache:
@@ -93,7 +191,7 @@ class _CheckedFiles:
 def _is_numba_option(name: str) -> bool:
     """For the undocumented options, which only save time."""
     try:
-        return hasattr(numba.njit(lambda: None).targetdescr.options, name)  # type: ignore[attr-defined]
+        return hasattr(CPUDispatcher.targetdescr.options, name)
     except AttributeError:
         return False
 

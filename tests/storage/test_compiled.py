@@ -8,7 +8,7 @@ import numba
 import pytest
 from numba.core import caching, cpu
 
-from sb3_ext.storage.compiled import _is_numba_option
+from sb3_ext.storage.compiled import _is_numba_option, announce_compiling, kernel
 
 SOURCE = """
 from sb3_ext.storage.compiled import kernel
@@ -72,6 +72,40 @@ def test_a_numba_with_other_internals_uses_its_own_cache(start, monkeypatch):
     monkeypatch.delattr(caching.IndexDataCacheFile, "flush")
     first, second = start(), start()
     assert (first(21), second(21), len(second.stats.cache_hits)) == (42, 42, 1)
+
+
+def test_compiling_is_announced_once_and_a_warm_start_is_silent(start, capsys):
+    announce_compiling.cache_clear()
+    twice = start()
+    assert (twice(1), twice(0.25)) == (2, 0.5)
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count("compiling")) == ("", 1)
+
+    announce_compiling.cache_clear()
+    assert start()(1) == 2
+    assert capsys.readouterr().err == ""
+    announce_compiling()
+
+
+@pytest.mark.parametrize("defers", [True, False])
+def test_a_kernel_that_only_kernels_call_gets_no_machine_code_where_numba_allows(defers, start, monkeypatch):
+    if not defers:
+        monkeypatch.setattr("sb3_ext.storage.compiled._can_defer_optimizing", lambda: False)
+    twice = start()
+
+    @kernel(entry=False)
+    def checked(number):
+        if number < 0:
+            raise ValueError("negative")
+        return twice(number)
+
+    outer = numba.njit(lambda number: checked(number) + 1)
+    assert (outer(20), twice.signatures) == (41, [])
+    with pytest.raises(ValueError, match="negative"):
+        outer(-1)
+    if defers:
+        with pytest.raises(TypeError, match="only other kernels can call checked"):
+            checked(1)
 
 
 def test_an_undocumented_option_is_passed_only_to_a_numba_that_has_it(start, monkeypatch):

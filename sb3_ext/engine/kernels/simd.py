@@ -1,6 +1,6 @@
 """Vector types for numba, which LLVM turns into the host's SIMD instructions, and elementary functions of them.
 
-A Vector is eight float32, with arithmetic. Lanes is a strip of memory eight wide: `lanes[row]` loads or stores one,
+A Vector is WIDTH float32, with arithmetic. Lanes is a strip of memory that wide: `lanes[row]` loads or stores one,
 and `lanes + rows` is the strip from that row on. The functions here exist only inside kernels.
 """
 
@@ -18,9 +18,9 @@ from numba.core.datamodel import DataModelManager
 from numba.core.typing import Signature
 from numba.extending import lower_builtin, make_attribute_wrapper, models, register_model, type_callable
 
-from sb3_ext.storage.compiled import kernel
+from sb3_ext.storage.compiled import kernel, vector_width
 
-WIDTH = 8
+WIDTH = vector_width()
 # For annotations: these have no Python class, and numba checks their use when it compiles a kernel.
 Vector: TypeAlias = Any
 Lanes: TypeAlias = Any
