@@ -20,14 +20,14 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 def decode_text(raw: bytes, name: str | Path) -> str:
     """Decode the contents of the file `name`, which an editor or a spreadsheet may have saved."""
-    # Among the encodings that fit all the bytes, the start of the file decides. A longer sample is worse: the library
-    # counts symbols such as arrows against UTF-8. Seven characters of UTF-16 are the fewest that tell it from others.
-    match = from_bytes(
+    # Seven characters of UTF-16 are the fewest that tell it from the others.
+    fits = from_bytes(
         raw, steps=1, chunk_size=14, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if match is None:
+    )
+    if not fits:
         raise InputError(f"{name} is not a text file in UTF-8, UTF-16, UTF-32 or Windows-1252")
-    return str(match)
+    # The library counts emoji and arrows against UTF-8, though no other text is valid UTF-8 by chance.
+    return str(min(fits, key=lambda fit: fit.encoding != "utf_8" or "\0" in str(fit)))
 
 
 def read_text(path: str | Path) -> str:

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sb3_ext.errors import InputError
@@ -19,8 +19,9 @@ def test_any_text_with_a_byte_order_mark_is_read_exactly(text, encoding):
     assert decode_text(f"\ufeff{text}".encode(encoding), "f") == text
 
 
-@given(STARTS, ANY_TEXT)
-def test_utf_8_that_starts_plainly_is_read_exactly(start, rest):
+@settings(max_examples=300)
+@given(STARTS | st.sampled_from(["", "# 🚀 ", "# → ", "É"]), ANY_TEXT)
+def test_any_utf_8_is_read_exactly(start, rest):
     assert decode_text((start + rest).encode(), "f") == start + rest
 
 
