@@ -22,6 +22,7 @@ from sb3_ext.collectors.callbacks import needed_checks
 from sb3_ext.collectors.on_policy import OnPolicyModel, RolloutCollector
 from sb3_ext.engine.optimizing import non_finite
 from sb3_ext.errors import OptionError
+from sb3_ext.language.instruction_reward import quieten_critic
 from sb3_ext.learners.base import Engine, LearnerChoice
 from sb3_ext.learners.fused_ppo import FusedPPOLearner
 from sb3_ext.learners.ppo import MEASURES, PPOLearner, PPOObjective, TorchPPOLearner
@@ -95,6 +96,8 @@ class PPO(Extension, sb3.PPO):
             if isinstance(spec := getattr(self, name), str | Mapping):
                 setattr(self, name, ModelSchedule(name, spec, self._clocks))
         super()._setup_model()
+        if isinstance(value_layer := getattr(self.policy, "value_net", None), torch.nn.Linear):
+            quieten_critic(value_layer, self.env)
         self._rate_schedules: list[ModelSchedule | None] = []  # None: `lr_schedule`
         if self.actor_learning_rate is not None or self.critic_learning_rate is not None:
             self._split_optimizer()

@@ -42,6 +42,7 @@ class EventSet(ABC):
     """The events of one kind of env."""
 
     descriptions: tuple[str, ...]
+    critic_scale = 1.0  # of an untrained critic's output; see `quieten_critic`
 
     @abstractmethod
     def detect(self, step: Step) -> Iterable[tuple[int, Sequence[str]]]:
@@ -117,6 +118,8 @@ def event_set(events: Events) -> EventSet:
 
 class _UsersEvents(EventSet):
     """Events that rely on keys of `info`. A key that the env never gives is reported once."""
+
+    critic_scale = 0.01
 
     def __init__(self, descriptions: Sequence[str], keys: Iterable[str]) -> None:
         if not 1 <= len(descriptions) <= MAX_EVENTS:

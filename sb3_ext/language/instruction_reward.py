@@ -10,8 +10,9 @@ from operator import add
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, is_vecenv_wrapped
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, is_vecenv_wrapped, unwrap_vec_wrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+from torch import nn
 
 from sb3_ext.envs.observations import before_resets, rows
 from sb3_ext.envs.shaping import check_shapeable
@@ -50,6 +51,16 @@ def as_plan(instruction: object, events: EventSet, sentence_model: str | None = 
             f"an instruction is a sentence or a plan, as in {{stages: [...], avoid: [...]}}, not {instruction!r:.80}"
         )
     return events.check_plan(instruction)
+
+
+def quieten_critic(value_layer: nn.Linear, venv: VecEnv | None) -> None:
+    """Start a new critic's output near zero if `venv` pays for a user's own events.
+
+    On a small observation its random slopes are as steep as a stage's reward, and lead the policy away before the first
+    event has been found. The built-in sets' observations are so wide that no one input moves the critic much.
+    """
+    if venv is not None and (wrapper := unwrap_vec_wrapper(venv, InstructionReward)):
+        value_layer.weight.data *= wrapper.events.critic_scale
 
 
 class Outcome(NamedTuple):
