@@ -56,7 +56,7 @@ def jobs() -> Iterator[Job]:
         yield from (Job("dqn", env, seed) for env in (UNLOCK, BLOCKED))
         yield Job("unpaid", PUT_NEXT, seed)
         yield from (Job(arm, env, seed) for env in LEVELS for arm in ("none", "wrong", "unpaid", "count", "potential"))
-        yield Job("none", MONTEZUMA, seed)
+    yield Job("none", MONTEZUMA, 0)
 
 
 class ChosenMissions(EnvPoolVecEnv):

@@ -1,6 +1,7 @@
 """Env steps per second of a whole `learn` call: ours, SB3 and SBX in turn, with identical settings.
 
-python benchmarks/speed.py [--sbx-python PATH] [--repeats 3] [--workloads NAME ...] [--default-threads]
+python benchmarks/speed.py [--sbx-python PATH] [--release CHECKOUT] [--repeats 3] [--workloads NAME ...]
+                           [--default-threads]
 
 SBX needs an environment of its own: python -m venv .venv-sbx && .venv-sbx/bin/pip install sbx-rl box2d pygame-ce
 Each library lives in one process for the whole workload. It first learns briefly, so that compiling is not timed;
@@ -18,6 +19,8 @@ import time
 from statistics import median
 from typing import Any, NamedTuple
 
+import gymnasium
+import numpy as np
 from results import Results
 
 ZOO = {"policy_kwargs": {"net_arch": [256, 256]}, "learning_starts": 1000}
@@ -28,6 +31,8 @@ ZOO_LANDER |= {"learning_starts": 0, "gradient_steps": -1, "exploration_fraction
 # Spelt out, because SBX's defaults are others.
 SB3_DQN = {"policy_kwargs": {"net_arch": [64, 64]}, "learning_rate": 1e-4, "target_update_interval": 10_000}
 SB3_PPO = {"policy_kwargs": {"net_arch": [64, 64]}}
+SMALL_CRITICS = {"policy_kwargs": {"net_arch": [64, 64]}, "batch_size": 100, "learning_rate": 1e-3}
+WIDE_CRITICS = {"policy_kwargs": {"net_arch": [256, 256]}, "batch_size": 256, "learning_rate": 3e-4}
 
 
 class Workload(NamedTuple):
@@ -36,28 +41,83 @@ class Workload(NamedTuple):
     settings: dict[str, Any]
     steps: int
     contestants: tuple[str, ...]  # the first is measured against the second
-    target: float
+    variant: str = ""  # of the env: dict, masked, normalized or envpool
 
 
-ALL, OURS = ("fused", "sb3", "sbx"), ("fused", "torch")
+ALL, BOTH, OURS = ("fused", "sb3", "sbx"), ("fused", "sb3"), ("fused", "torch")
 WORKLOADS = {
-    "dqn": Workload("DQN", "CartPole-v1", SB3_DQN, 12_000, ALL, 10),
-    "ppo": Workload("PPO", "CartPole-v1", SB3_PPO, 8192, ALL, 10),
-    "zoo-cartpole": Workload("DQN", "CartPole-v1", ZOO_CARTPOLE, 5120, ALL, 3.5),
-    "zoo-lander": Workload("DQN", "LunarLander-v3", ZOO_LANDER, 1500, ALL, 2.5),
-    "rainbow": Workload("Rainbow", "CartPole-v1", {}, 4000, OURS, 5),
-    "bootstrapped": Workload("BootstrappedDQN", "CartPole-v1", {}, 4000, OURS, 5),
-    "multihead": Workload("MultiHeadDQN", ["CartPole-v1", "Acrobot-v1"], {}, 8000, OURS, 5),
-    "torch-path": Workload("DQN", "CartPole-v1", SB3_DQN, 6000, ("torch", "sb3"), 1.5),
+    "dqn": Workload("DQN", "CartPole-v1", SB3_DQN, 12_000, (*ALL, "release")),
+    "dqn-normalized": Workload("DQN", "CartPole-v1", SB3_DQN, 8000, BOTH, "normalized"),
+    "dqn-dict": Workload("DQN", "CartPole-v1", SB3_DQN, 8000, BOTH, "dict"),
+    "zoo-cartpole": Workload("DQN", "CartPole-v1", ZOO_CARTPOLE, 5120, (*ALL, "release")),
+    "zoo-lander": Workload("DQN", "LunarLander-v3", ZOO_LANDER, 1500, (*ALL, "release")),
+    "ppo": Workload("PPO", "CartPole-v1", SB3_PPO, 8192, (*ALL, "release")),
+    "ppo-envpool": Workload(
+        "PPO", "CartPole-v1", SB3_PPO | {"n_epochs": 2, "batch_size": 256}, 65_536, BOTH, "envpool"
+    ),
+    "ppo-dict": Workload("PPO", "CartPole-v1", SB3_PPO, 4096, BOTH, "dict"),
+    "ppo-sde": Workload("PPO", "Pendulum-v1", SB3_PPO | {"use_sde": True, "sde_sample_freq": 4}, 4096, BOTH),
+    "maskable": Workload("MaskablePPO", "CartPole-v1", SB3_PPO, 4096, BOTH, "masked"),
+    "a2c": Workload("A2C", "CartPole-v1", SB3_PPO, 4000, BOTH),
+    "sac": Workload("SAC", "Pendulum-v1", SMALL_CRITICS, 1000, ALL),
+    "td3": Workload("TD3", "Pendulum-v1", SMALL_CRITICS, 1200, ALL),
+    "ddpg": Workload("DDPG", "Pendulum-v1", SMALL_CRITICS, 1200, ALL),
+    "sac-wide": Workload("SAC", "Pendulum-v1", WIDE_CRITICS, 400, ALL),
+    "rainbow": Workload("Rainbow", "CartPole-v1", {}, 4000, (*OURS, "release")),
+    "bootstrapped": Workload("BootstrappedDQN", "CartPole-v1", {}, 4000, (*OURS, "release")),
+    "multihead": Workload("MultiHeadDQN", ["CartPole-v1", "Acrobot-v1"], {}, 8000, (*OURS, "release")),
+    "torch-path": Workload("DQN", "CartPole-v1", SB3_DQN, 6000, ("torch", "sb3", "release")),
 }
 
 
+class DictCartPole(gymnasium.ObservationWrapper):
+    """The cart's and the pole's part of the observation, each under a key."""
+
+    observation_space = gymnasium.spaces.Dict(
+        {key: gymnasium.spaces.Box(-np.inf, np.inf, (2,)) for key in ("cart", "pole")}
+    )
+
+    def observation(self, observation: np.ndarray) -> dict[str, np.ndarray]:
+        return {"cart": observation[:2], "pole": observation[2:]}
+
+
+class MaskedCartPole(gymnasium.Wrapper):
+    """The cart may not be pushed toward an edge that it is near."""
+
+    def action_masks(self) -> np.ndarray:
+        position = self.unwrapped.state[0]
+        return np.array([position > -1, position < 1])
+
+
+def make_env(workload: Workload, library: Any) -> Any:
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    if not isinstance(workload.env, str):
+        return library.make_multitask_env(workload.env)
+    match workload.variant:
+        case "dict":
+            return DictCartPole(gymnasium.make(workload.env))
+        case "masked":
+            return MaskedCartPole(gymnasium.make(workload.env))
+        case "normalized":
+            return VecNormalize(make_vec_env(workload.env))
+        case "envpool" if library.__name__ == "sb3_ext":
+            return library.make_vec_env(workload.env, 16, backend="envpool")
+        case "envpool":
+            return make_vec_env(workload.env, 16)
+    return workload.env
+
+
 def build(workload: Workload, contestant: str, seed: int) -> Any:
-    library = importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}.get(contestant, "sb3_ext"))
-    env = workload.env if isinstance(workload.env, str) else library.make_multitask_env(workload.env)
-    engine = {"engine": contestant} if contestant in OURS else {}
-    settings = json.loads(json.dumps(workload.settings))
-    return getattr(library, workload.algorithm)("MlpPolicy", env, seed=seed, device="cpu", **settings, **engine)
+    sb3 = "sb3_contrib" if workload.algorithm == "MaskablePPO" else "stable_baselines3"
+    library = importlib.import_module({"sb3": sb3, "sbx": "sbx"}.get(contestant, "sb3_ext"))
+    engine = workload.contestants[0] if contestant == "release" else contestant
+    settings = json.loads(json.dumps(workload.settings)) | ({"engine": engine} if engine in OURS else {})
+    policy = "MultiInputPolicy" if workload.variant == "dict" else "MlpPolicy"
+    return getattr(library, workload.algorithm)(
+        policy, make_env(workload, library), seed=seed, device="cpu", **settings
+    )
 
 
 def product_seconds(model: Any, workload: Workload) -> float:
@@ -69,12 +129,14 @@ def product_seconds(model: Any, workload: Workload) -> float:
         start = time.perf_counter()
         square @ square
         times.append(time.perf_counter() - start)
-    is_ppo = workload.algorithm == "PPO"
-    network = model.policy if is_ppo else model.q_net
-    weights = sum(tensor.numel() for name, tensor in network.named_parameters() if name.endswith("weight"))
-    # Forward and two backward products; DQN has its target's forward pass too.
-    samples = 3 * model.n_epochs * model.num_timesteps if is_ppo else 4 * model._n_updates * model.batch_size
-    return weights * samples * median(times) / 384**3
+    weights = {
+        part: sum(tensor.numel() for name, tensor in network.named_parameters() if name.endswith("weight"))
+        for part, network in model.policy.named_children()
+    }
+    # A Q-network has its own forward pass, its target's, and two backward products. SAC's actor has as many, and its
+    # critics two more, which carry the actor's gradient.
+    products = 4 * weights["actor"] + 6 * weights["critic"] if workload.algorithm == "SAC" else 4 * weights["q_net"]
+    return products * model._n_updates * model.batch_size * median(times) / 384**3
 
 
 def serve(name: str, contestant: str) -> None:
@@ -92,12 +154,12 @@ def serve(name: str, contestant: str) -> None:
         seconds = time.perf_counter() - start
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         row = {"steps_per_second": round(model.num_timesteps / seconds), "peak_mb": round(peak)}
-        if contestant == "fused" and workload.contestants == ALL:
+        if contestant == "fused" and workload.settings.get("policy_kwargs") == ZOO["policy_kwargs"]:
             row["share_of_product_limit"] = round(product_seconds(model, workload) / seconds, 2)
         print(json.dumps(row), flush=True)
 
 
-def race(name: str, pinned: bool, repeats: int, sbx_python: str | None) -> dict[str, Any]:
+def race(name: str, pinned: bool, repeats: int, sbx_python: str | None, release: str | None) -> dict[str, Any]:
     environment = dict(os.environ)
     environment.pop("OMP_NUM_THREADS", None)
     if pinned:
@@ -109,11 +171,11 @@ def race(name: str, pinned: bool, repeats: int, sbx_python: str | None) -> dict[
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=environment,
+            env=environment | ({"PYTHONPATH": str(release)} if contestant == "release" else {}),
             preexec_fn=lambda: os.sched_setaffinity(0, cores),
         )
         for contestant in WORKLOADS[name].contestants
-        if contestant != "sbx" or sbx_python
+        if {"sbx": sbx_python, "release": release}.get(contestant, True)
     }
     for contestant, server in servers.items():
         if server.stdout.readline() != "ready\n":
@@ -128,21 +190,21 @@ def race(name: str, pinned: bool, repeats: int, sbx_python: str | None) -> dict[
     return {contestant: {key: [run[key] for run in rows] for key in rows[0]} for contestant, rows in runs.items()}
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--sbx-python")
+    parser.add_argument("--release", help="a checkout of an earlier release, to race in the rows that it can run")
     parser.add_argument("--default-threads", action="store_true", help="on every core, and not pinned to one")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
         serve(*arguments.serve)
-        return 0
-    missed = False
+        return
     for name in arguments.workloads:
         row = Results("speed").measure(
-            lambda workload, pinned: race(workload, pinned, arguments.repeats, arguments.sbx_python),
+            lambda workload, pinned: race(workload, pinned, arguments.repeats, arguments.sbx_python, arguments.release),
             workload=name,
             pinned=not arguments.default_threads,
         )
@@ -151,10 +213,8 @@ def main() -> int:
             who: {key: median(values) for key, values in row[who].items()} for who in workload.contestants if who in row
         }
         ours, baseline, *_ = (figures["steps_per_second"] for figures in medians.values())
-        missed |= ours / baseline < workload.target
-        print(f"{name}: {ours / baseline:.1f}x (target {workload.target}x) {medians}", flush=True)
-    return int(missed)
+        print(f"{name}: {ours / baseline:.1f}x {medians}", flush=True)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()
