@@ -11,11 +11,12 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import DISABLED, Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import get_parameters_by_name, polyak_update
+from stable_baselines3.common.utils import ConstantSchedule, LinearSchedule, get_parameters_by_name, polyak_update
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, nn
 
@@ -58,6 +59,7 @@ from sb3_ext.storage.snapshots import State
 from sb3_ext.storage.state import load_state
 
 _STEP = TrainFrequencyUnit.STEP
+_LOGGING = ("record", "dump")
 
 
 class DQN(OffPolicyExtension, sb3.DQN):
@@ -357,6 +359,7 @@ class DQN(OffPolicyExtension, sb3.DQN):
         if not (self._collector.runs_ahead or (counts_steps and action_noise is None)):  # SB3's own loop serves
             arguments = env, callback, train_freq, replay_buffer, action_noise, learning_starts, log_interval
             return super().collect_rollouts(*arguments)
+        self._collector.run_stretch(log_interval)
         if self._learners.current.needs_modes:
             self.policy.set_training_mode(False)
         return self._collector.collect(env, callback, train_freq, replay_buffer, learning_starts, log_interval)
@@ -415,11 +418,40 @@ class DQN(OffPolicyExtension, sb3.DQN):
             self._updates_seen = self._n_updates
         if self.target_update is not None:
             self.target_networks.advance("env_steps", self.n_envs)
-        elif self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:  # SB3's own rule
+        elif self._n_calls % self._calls_per_target_update == 0:  # SB3's own rule
             polyak_update(self.q_net.parameters(), self.q_net_target.parameters(), self.tau)
             polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
         self._update_exploration()
         self._logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    @property
+    def _calls_per_target_update(self) -> int:
+        return max(self.target_update_interval // self.n_envs, 1)
+
+    def _idle_steps(self) -> float:
+        """For how many of the next steps `_on_step` will change nothing but counters."""
+        if not self._has_final_exploration():
+            return 0
+        if self.target_update is None:
+            return (-self._n_calls - 1) % self._calls_per_target_update
+        updater = self.target_networks.updaters["q_net"]
+        if updater.update.clock != "env_steps":
+            return math.inf
+        return (-updater.ticks - 1) % updater.update.every // self.n_envs
+
+    def _count_steps(self, count: int) -> None:
+        """Stand in for that many idle calls of `_on_step`."""
+        self._n_calls += count
+        if self.target_update is not None:
+            self.target_networks.advance("env_steps", count * self.n_envs)
+
+    def _has_final_exploration(self) -> bool:
+        explorer, schedule = self._behaviour.explorer, self.exploration_schedule
+        if not (explorer.is_constant and explorer.follows_exploration_rate):
+            return explorer.is_constant
+        if decay_steps := getattr(explorer.rule, "decay_steps", None):
+            return self.num_timesteps >= decay_steps
+        return type(schedule) is LinearSchedule and 1 - self._current_progress_remaining > schedule.end_fraction
 
     def _update_exploration(self) -> None:
         explorer = self._behaviour.explorer
@@ -465,8 +497,22 @@ class DQN(OffPolicyExtension, sb3.DQN):
         loss = float(total) / max(self._n_updates - updates_before, 1)  # on a GPU, the one wait for the device
         if not math.isfinite(loss):
             raise non_finite("the loss", loss)
+        self._record_updates(loss)
+
+    def _record_updates(self, loss: float) -> None:
         self._logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self._logger.record("train/loss", loss)
+
+    def _trains_steadily(self) -> bool:
+        """Whether every update has the settings of the last, and changes nothing but the network and its counter."""
+        has_constant_rate = type(getattr(self.lr_schedule, "value_schedule", None)) is ConstantSchedule
+        has_more_to_do = self.target_networks.updaters or self._replay.wants_errors or self.updates_per_batch != 1
+        return has_constant_rate and not has_more_to_do
+
+    def _record_training(self, loss: float) -> None:
+        """Log what `train` logs, after steady updates that were made in its place."""
+        self._logger.record("train/learning_rate", self.lr_schedule(self._current_progress_remaining))
+        self._record_updates(loss)
 
     def _update_learning_rate(self, optimizers: list[torch.optim.Optimizer] | torch.optim.Optimizer) -> None:
         """As SB3's, in a third of the time."""
@@ -477,9 +523,12 @@ class DQN(OffPolicyExtension, sb3.DQN):
                 group["lr"] = rate
 
     def dump_logs(self) -> None:
-        if self.logger.output_formats:
+        logger = self.logger
+        if logger.output_formats:
             self._record_diagnostics()
-        super().dump_logs()
+        elif type(logger) is Logger and logger.level != DISABLED and not any(is_replaced(logger, n) for n in _LOGGING):
+            return logger.dump(self.num_timesteps)  # it would drop the records unread
+        return super().dump_logs()
 
     def _record_diagnostics(self) -> None:
         details = self._learners.current.details()

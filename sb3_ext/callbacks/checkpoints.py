@@ -84,6 +84,9 @@ class Checkpointer(CallbackList):
         """It acts between rollouts, and on no step."""
         return math.inf
 
+    def next_rollout_due(self) -> float:
+        return 0 if self._signals.received else self._due_step
+
     def _on_training_start(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lock = self._lock or lock_folder(self.folder)

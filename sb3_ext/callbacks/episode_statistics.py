@@ -1,13 +1,14 @@
 """Statistics of each episode that the user names, such as a pendulum's largest angle."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsFloat
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
+from sb3_ext.callbacks.periodic import StepObserver
 from sb3_ext.callbacks.training_state import envs_run_ahead
 from sb3_ext.envs.observations import Info, rows
 from sb3_ext.errors import OptionError
@@ -36,7 +37,7 @@ class _Statistic:
         return float(self.observation(observation) if callable(self.observation) else observation[self.observation])
 
 
-class EpisodeStatistics(BaseCallback):
+class EpisodeStatistics(StepObserver):
     """Logs `episode/<name>`, averaged over the episodes that ended since the last dump.
 
     `EpisodeStatistics(angle={"observation": 2, "reduce": "max"}, speed={"info": "x_velocity"})`. An `observation` is
@@ -55,27 +56,31 @@ class EpisodeStatistics(BaseCallback):
         if len(self._totals) != self.training_env.num_envs or self.num_timesteps == 0:
             self._totals = np.tile([0, 0, -math.inf], (self.training_env.num_envs, len(self._statistics), 1))
 
-    def _on_step(self) -> bool:
-        dones, infos = self.locals["dones"], self.locals["infos"]
-        envs = self.locals.get("envs", range(len(infos)))  # in asynchronous training, rows come as they arrive
-        for row, (env, done, info) in enumerate(zip(envs, dones, infos, strict=True)):
-            observation = self._raw_observation(row, info)
-            for totals, (name, statistic) in zip(self._totals[env], self._statistics.items(), strict=True):
+    def observe(
+        self,
+        new_obs: VecEnvObs,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        infos: Sequence[Info],
+        envs: Iterable[int] | None = None,
+    ) -> None:
+        for row, env in enumerate(range(len(infos)) if envs is None else envs):
+            info, done = infos[row], dones[row]
+            observation = self._raw_observation(new_obs, row, info)
+            for index, (name, statistic) in enumerate(self._statistics.items()):
+                total, count, highest = self._totals[env, index].tolist()
                 if (value := statistic.read(observation, info)) is not None:
-                    totals[:] = totals[0] + value, totals[1] + 1, max(totals[2], value)
-                if done and totals[1]:
-                    result = totals[2] if statistic.reduce == "max" else totals[0] / totals[1]
-                    self.logger.record_mean(f"episode/{name}", float(result))
-                    totals[:] = 0, 0, -math.inf
-        return True
+                    self._totals[env, index] = total, count, highest = total + value, count + 1, max(highest, value)
+                if done and count:
+                    self.logger.record_mean(f"episode/{name}", highest if statistic.reduce == "max" else total / count)
+                    self._totals[env, index] = 0, 0, -math.inf
 
-    def _raw_observation(self, row: int, info: Info) -> object:
+    def _raw_observation(self, new_obs: VecEnvObs, row: int, info: Info) -> object:
         normalizer = self.model.get_vec_normalize_env()
         if "terminal_observation" in info:
             final = info["terminal_observation"]
             return final if normalizer is None else normalizer.unnormalize_obs(final)
-        batch = self.locals["new_obs"] if normalizer is None else normalizer.old_obs
-        return rows(batch, row)
+        return rows(new_obs if normalizer is None else normalizer.old_obs, row)
 
     def state_dict(self) -> State:
         return {"totals": self._totals}

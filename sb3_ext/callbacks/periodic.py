@@ -1,12 +1,15 @@
 """Callbacks that cost next to nothing on the steps where they have nothing to do."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
+from sb3_ext.envs.observations import Info
 from sb3_ext.processes.ranks import n_ranks
 
 
@@ -17,10 +20,39 @@ class LightCallback(BaseCallback):
         """The number of env steps at which `on_step` must next be called. Override it with `on_step`."""
         return math.inf
 
+    def next_rollout_due(self) -> float:
+        """The same for the hooks around a rollout, which are called several times a second in any case."""
+        return math.inf
+
     def update_locals(self, locals_: dict[str, Any]) -> None:
         pass
 
     def _on_step(self) -> bool:
+        return True
+
+
+class StepObserver(BaseCallback):
+    """Reads every step in `observe`, which a collector may call without building SB3's locals."""
+
+    def observe(
+        self,
+        new_obs: VecEnvObs,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        infos: Sequence[Info],
+        envs: Iterable[int] | None = None,
+    ) -> None:
+        """Take note of a step. In asynchronous training rows come as they arrive, and `envs` says whose each is."""
+        raise NotImplementedError
+
+    def next_due(self) -> float:
+        return 0
+
+    def next_rollout_due(self) -> float:
+        return math.inf
+
+    def _on_step(self) -> bool:
+        self.observe(*map(self.locals.get, ("new_obs", "rewards", "dones", "infos", "envs")))  # type: ignore[arg-type]
         return True
 
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections import deque
+from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, fields
 from statistics import fmean
@@ -11,7 +12,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import unwrap_vec_wrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
+from sb3_ext.callbacks.periodic import StepObserver
 from sb3_ext.callbacks.training_state import envs_run_ahead
 from sb3_ext.envs.observations import Info
 from sb3_ext.envs.shaping import PotentialShaping
@@ -24,7 +27,7 @@ from sb3_ext.storage.state import PartialState
 RECENT_EPISODES = 100
 
 
-class ShapedReturnLogger(BaseCallback):
+class ShapedReturnLogger(StepObserver):
     """Logs the means `shaping/shaped_return` and `shaping/true_return`, from the first episode in which they differ.
 
     The true return is Monitor's. The shaped one sums the rewards that leave the wrappers, before any normalisation.
@@ -39,11 +42,17 @@ class ShapedReturnLogger(BaseCallback):
     def _on_training_start(self) -> None:
         self._sums = np.zeros(self.training_env.num_envs)
 
-    def _on_step(self) -> bool:
-        normalizer, infos = self.model.get_vec_normalize_env(), self.locals["infos"]
-        rewards = self.locals["rewards"] if normalizer is None else normalizer.old_reward
-        envs = self.locals.get("envs", range(len(infos)))  # in asynchronous training, rows come as they arrive
-        for env, reward, done, info in zip(envs, rewards.tolist(), self.locals["dones"], infos, strict=True):
+    def observe(
+        self,
+        new_obs: VecEnvObs,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        infos: Sequence[Info],
+        envs: Iterable[int] | None = None,
+    ) -> None:
+        normalizer, envs = self.model.get_vec_normalize_env(), range(len(infos)) if envs is None else envs
+        rewards = rewards if normalizer is None else normalizer.old_reward
+        for env, reward, done, info in zip(envs, rewards.tolist(), dones, infos, strict=True):
             self._sums[env] += reward
             if not done:
                 continue
@@ -52,7 +61,6 @@ class ShapedReturnLogger(BaseCallback):
             lost_a_life = "lives" in info and not info.get("TimeLimit.truncated")
             if "episode" in info or not lost_a_life:
                 self._sums[env] = 0
-        return True
 
     def _count_episode(self, true: float, shaped: float) -> None:
         self._recent.append((true, shaped))
@@ -70,7 +78,7 @@ class ShapedReturnLogger(BaseCallback):
             self._sums = np.array(state["sums"])
 
 
-class ShapingLogger(BaseCallback):
+class ShapingLogger(StepObserver):
     """Records `shaping/...` at the end of a rollout, at most once in `every` steps, from the last `window` steps.
 
     A goal is an episode that ends with `is_success`, or with a positive true return where the env does not say.
@@ -99,10 +107,17 @@ class ShapingLogger(BaseCallback):
             returns=np.zeros((RECENT_EPISODES, 3)),
         )
 
-    def _on_step(self) -> bool:
+    def observe(
+        self,
+        new_obs: VecEnvObs,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        infos: Sequence[Info],
+        envs: Iterable[int] | None = None,
+    ) -> None:
         recent, shaping = self._recent, self._shaping
         assert recent is not None
-        for slot, info in enumerate(self.locals["infos"]):
+        for slot, info in enumerate(infos):
             row = recent.steps % self.window
             recent.steps += 1
             recent.potentials[row] = shaping.last_potentials[slot]
@@ -114,7 +129,10 @@ class ShapingLogger(BaseCallback):
             if "shaped_return" in info:
                 counts[:] = 0
                 recent.add_episode(info)
-        return True
+
+    def next_rollout_due(self) -> float:
+        assert self._recent is not None
+        return self.model.num_timesteps + self._recent.next_record - self._recent.steps
 
     def _on_rollout_end(self) -> None:
         recent = self._recent
@@ -194,6 +212,12 @@ class InstructionLogger(PartialState, BaseCallback):
             warnings.warn(f"{mismatch}, so it may change the optimal policy", stacklevel=2)
         self._reward = reward
         self._due = min(self._due, self.model.num_timesteps + self.every)  # `learn` may have started again from zero
+
+    def next_due(self) -> float:
+        return math.inf
+
+    def next_rollout_due(self) -> float:
+        return self._due
 
     def _on_step(self) -> bool:
         return True

@@ -4,7 +4,7 @@ It is SB3's loop with all of its hooks, less what would cost more than a step: s
 infos, and calling callbacks that are not due.
 """
 
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from stable_baselines3.common import buffers
 from stable_baselines3.common.callbacks import BaseCallback
@@ -15,8 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.collectors.base import OffPolicyModel
 from sb3_ext.collectors.callbacks import CallbackSchedule
-from sb3_ext.collectors.lockstep import EnvStep
-from sb3_ext.envs.lean import fast_step
+from sb3_ext.envs.stepping import Stepping
 from sb3_ext.learners.base import Checks
 
 
@@ -38,6 +37,7 @@ class ActorCriticCollector:
     def start(self) -> None:
         """`learn` is about to begin, perhaps with another callback or env."""
         self._schedule: CallbackSchedule | None = None
+        self._stepping = Stepping()
 
     def collect(
         self,
@@ -58,7 +58,7 @@ class ActorCriticCollector:
         callback.on_rollout_start()
         if schedule is None or self._checks.each_step:  # only a user's code brings another callback or env
             schedule = self._schedule = CallbackSchedule(callback, self._checks)
-            self._step_envs = cast(EnvStep, fast_step(env))
+            self._step_envs = self._stepping.of(env)
         num_collected_steps, num_collected_episodes, continue_training = 0, 0, True
 
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):

@@ -76,6 +76,9 @@ class Collector:
     def start(self) -> None:
         """`learn` is about to begin, and has not reset the envs yet. Refuse a model that does not suit."""
 
+    def run_stretch(self, log_interval: int | None) -> None:
+        """Run rollouts and their updates in place of SB3's loop, for as long as nothing can tell the difference."""
+
     def collect(
         self,
         env: VecEnv,

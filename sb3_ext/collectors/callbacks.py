@@ -1,12 +1,15 @@
 """Calling callbacks only on the steps where they have something to do."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, cast, runtime_checkable
 
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
+from sb3_ext.envs.observations import Info
 from sb3_ext.envs.probing import runs_users_code
 from sb3_ext.learners.base import Checks
 
@@ -18,6 +21,16 @@ class Scheduled(Protocol):
     def next_due(self) -> float:
         """The number of env steps at which `on_step` must next be called."""
 
+    def next_rollout_due(self) -> float:
+        """The same for the hooks around a rollout. They are called several times a second in any case."""
+
+
+class Observer(Protocol):
+    """A scheduled callback that reads every step, and needs no more of it than this."""
+
+    def observe(self, new_obs: VecEnvObs, rewards: np.ndarray, dones: np.ndarray, infos: Sequence[Info]) -> None:
+        """Stand in for `on_step`."""
+
 
 class CallbackSchedule:
     """Stands between a collector's loop and the callback of one `learn`. A user's own callback is due on every step."""
@@ -25,6 +38,15 @@ class CallbackSchedule:
     def __init__(self, callback: BaseCallback, checks: Checks) -> None:
         self.callback, self.due = callback, 0.0
         self._scheduled = None if checks.each_step else _scheduled_in(callback)
+        self.observers = [cast(Observer, each).observe for each in self._scheduled or () if hasattr(each, "observe")]
+        self._others = [each for each in self._scheduled or () if not hasattr(each, "observe")]
+
+    def quiet_until(self) -> float:
+        """The step count below which no hook need be called, so long as the `observers` are given each step."""
+        if self._scheduled is None:
+            return 0
+        steps = [each.next_due() for each in self._others] + [each.next_rollout_due() for each in self._scheduled]
+        return min(steps, default=math.inf)
 
     def on_step(self, locals_: Mapping[str, object], model: object) -> bool:
         """Call it once the model has made `due` steps. `locals_` has the names of SB3's loop. False stops training."""

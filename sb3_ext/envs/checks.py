@@ -100,8 +100,13 @@ class FiniteCheck(VecEnvWrapper):
         return observations
 
     def step_wait(self) -> VecEnvStepReturn:
-        result = observations, rewards, dones, infos = self.venv.step_wait()
-        if not all_finite(observations):
+        return self.checked(self.venv.step_wait())
+
+    def checked(self, result: VecEnvStepReturn) -> VecEnvStepReturn:
+        """Pass on the result of a step, or raise."""
+        observations, rewards, dones, infos = result
+        is_small = type(observations) is np.ndarray and observations.size <= _SMALL and observations.dtype.kind == "f"
+        if not ((is_small and isfinite(sum(observations.ravel().tolist()))) or all_finite(observations)):  # type: ignore[union-attr]
             raise self._error("observation", observations)
         if not isfinite(sum(rewards.tolist())):
             raise self._error("reward", rewards)

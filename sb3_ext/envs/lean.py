@@ -6,7 +6,7 @@ The envs that we make are a `LeanVecEnv`. A user's own DummyVecEnv stays as it i
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -32,16 +32,16 @@ class LeanVecEnv(DummyVecEnv):
     records_final_masks = False
 
     def step_wait(self) -> VecEnvStepReturn:
-        return _step(self, self.actions, self.records_final_masks)
+        return _step(self, self.records_final_masks, self.actions)
 
 
 def fast_step(venv: VecEnv) -> Callable[[np.ndarray], VecEnvStepReturn]:
-    """Give a function that does what `venv.step` does, and more quickly if `venv` is exactly SB3's DummyVecEnv.
+    """Give a function that does what `venv.step` does, and more quickly if `venv` is exactly a DummyVecEnv or ours.
 
     Ask again for each rollout, since a callback may have replaced one of the env's methods.
     """
-    if type(venv) is DummyVecEnv and not any(is_replaced(venv, name) for name in _STEPPING_METHODS):
-        return partial(_step, venv)
+    if type(venv) in (DummyVecEnv, LeanVecEnv) and not any(is_replaced(venv, name) for name in _STEPPING_METHODS):
+        return partial(_step, cast(DummyVecEnv, venv), isinstance(venv, LeanVecEnv) and venv.records_final_masks)
     return venv.step
 
 
@@ -54,7 +54,7 @@ def wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Vec
     return BaseAlgorithm._wrap_env(LeanVecEnv([lambda: monitored]))
 
 
-def _step(venv: DummyVecEnv, actions: np.ndarray, records_final_masks: bool = False) -> VecEnvStepReturn:
+def _step(venv: DummyVecEnv, records_final_masks: bool, actions: np.ndarray) -> VecEnvStepReturn:
     venv.actions, infos = actions, []
     buffers: dict[Any, np.ndarray] = venv.buf_obs
     array = buffers.get(None)  # None for Dict observations
@@ -75,8 +75,15 @@ def _step(venv: DummyVecEnv, actions: np.ndarray, records_final_masks: bool = Fa
                 buffer[slot] = observation[key]
         else:
             array[slot] = observation
-    observations = dict_to_obs(venv.observation_space, deepcopy(buffers)) if array is None else array.copy()
+    observations = dict_to_obs(venv.observation_space, _copied_parts(buffers)) if array is None else array.copy()
     return observations, venv.buf_rews.copy(), venv.buf_dones.copy(), infos
+
+
+def _copied_parts(buffers: dict[Any, np.ndarray]) -> dict[Any, np.ndarray]:
+    parts = buffers.copy()
+    for key, buffer in buffers.items():
+        parts[key] = deepcopy(buffer) if buffer.dtype.hasobject else buffer.copy()
+    return parts
 
 
 def _copied(value: Any) -> Any:

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from sb3_ext.errors import InputError
 
 Info = dict[str, Any]  # what an env reports beside an observation
+Observations = np.ndarray | dict[str, np.ndarray]
 Index = int | np.integer | slice | Sequence[int] | np.ndarray | tuple[np.ndarray, ...]
 
 
@@ -21,6 +22,16 @@ def rows(batch: Any, index: Index) -> Any:
     if isinstance(batch, dict):
         return {key: part[index] for key, part in batch.items()}
     return tuple(part[index] for part in batch) if isinstance(batch, tuple) else batch[index]
+
+
+def copied(batch: Observations) -> Observations:
+    """Copy each array of `batch`, several times as fast as `deepcopy` does."""
+    if isinstance(batch, np.ndarray):
+        return batch.copy()
+    copy = batch.copy()
+    for key, part in batch.items():
+        copy[key] = part.copy()
+    return copy
 
 
 def set_rows(batch: Any, index: Index, values: Any) -> None:

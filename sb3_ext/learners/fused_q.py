@@ -28,6 +28,7 @@ from sb3_ext.rules.distributions import Categorical, Quantile, Scalar
 from sb3_ext.rules.losses import Huber, Loss, SquaredError
 
 _PLANS_KEPT = 8
+_RAW_REWARDS = np.zeros(0), math.inf
 _ALL = slice(None)
 _DISTRIBUTIONS = {Scalar: q_learning.SCALAR, Quantile: q_learning.QUANTILE, Categorical: q_learning.CATEGORICAL}
 
@@ -41,13 +42,36 @@ class LoadedBatch(NamedTuple):
     cells: np.ndarray | slice = _ALL  # where its rows lie there
 
 
-class _Sampling(NamedTuple):
-    """The sampling kernel's arguments for one buffer and one batch size, and the batch that it fills."""
+class CompiledSampling:
+    """Draws batches of one size from a buffer's arrays, straight into a plan's workspace."""
 
-    replay: CompiledReplay
-    batch_size: int
-    arguments: Packed
-    batch: LoadedBatch
+    def __init__(self, replay: CompiledReplay, plan: "QPlan", features: Features) -> None:
+        self.replay, self._features, buffer = replay, features, replay.buffer
+        self.n_steps, self._gamma = buffer.n_steps, buffer.gamma
+        self._drawn, self._last = np.zeros(plan.batch_size, np.int64), np.zeros(plan.batch_size, np.int64)
+        self.batch = LoadedBatch(plan, self._drawn)
+        self._powers = self._gamma ** np.arange(self.n_steps, dtype=np.float32)
+        workspace = plan.program.layout, plan.program.values, plan.places
+        windows = self._drawn, self._last, np.zeros((plan.batch_size, self.n_steps), np.float32)
+        self._arguments = pack(q_replay.Sampling(replay.for_sampling, *workspace, *windows))
+
+    def is_for(self, replay: CompiledReplay, batch_size: int) -> bool:
+        buffer = replay.buffer
+        settings = buffer.n_steps, buffer.gamma, batch_size
+        return replay is self.replay and settings == (self.n_steps, self._gamma, self.batch.plan.batch_size)
+
+    def draw(self, beta: float = 0.0) -> None:
+        replay = self.replay
+        with replay.lock:
+            q_replay.sample(self._arguments, self._gamma, beta)
+        if replay.samples_observations:
+            return
+        storage, (scales, limit) = replay.buffer.storage, _RAW_REWARDS
+        before, after = storage.read(self._drawn), storage.read_next(self._last)
+        if normalizer := replay.normalizer:
+            before, after = normalizer.normalize_obs(before), normalizer.normalize_obs(after)
+            scales, limit = normalizer.reward_scaling()
+        q_replay.complete(self._arguments, self._features(before), self._features(after), scales, limit, self._powers)
 
 
 class FusedQLearner(QLearner[LoadedBatch]):
@@ -67,12 +91,12 @@ class FusedQLearner(QLearner[LoadedBatch]):
         distribution = type(online.architecture.distribution)
         require(distribution in _DISTRIBUTIONS, f"the distribution {distribution.__name__}")
         require(type(loss) in (Huber, SquaredError), f"the loss {type(loss).__name__}")
-        self._network, self._features = network, Features(policy.observation_space)
-        self._plan = lru_cache(_PLANS_KEPT)(partial(QPlan, online, network, self._features.size))
+        self._network, self.features = network, Features(policy.observation_space)
+        self._plan = lru_cache(_PLANS_KEPT)(partial(QPlan, online, network, self.features.size))
         self._plan(len(online.exists), False)  # finds the layers that do not fit
         network.take_over()
         self.online_noise, self._n_tasks = network.noise[0], len(online.exists)
-        self._sampling: _Sampling | None = None
+        self._sampling: CompiledSampling | None = None
         self._last: tuple[LoadedBatch | None, float] = None, 0.0
 
     def can_act(self) -> bool:
@@ -95,7 +119,7 @@ class FusedQLearner(QLearner[LoadedBatch]):
     def q_values(self, observations: Observations, tasks: np.ndarray, noisy: bool) -> np.ndarray:
         if noisy:
             self._network.resample_noise()
-        features = self._features(observations)
+        features = self.features(observations)
         if self._n_tasks == 1 or (grid := TaskGrid.of(tasks, self._n_tasks)).is_in_order:
             return q_learning.act_packed(self._plan(len(features), False).for_acting, features, noisy)
         plan = self._plan(grid.rows.size, False)
@@ -108,33 +132,33 @@ class FusedQLearner(QLearner[LoadedBatch]):
         if self._n_tasks > 1 and not (grid := TaskGrid.of(self._tasks_of(batch), self._n_tasks)).is_in_order:
             batch, cells = _in_rounds(batch, grid), grid.cells
         plan = self._plan(len(batch.rewards), True)
-        plan.restore_defaults()
-        observations = self._features(batch.observations), self._features(batch.next_observations)
+        plan.restore_defaults(self)
+        observations = self.features(batch.observations), self.features(batch.next_observations)
         steps = batch.actions, batch.rewards, batch.discounts, batch.terminals
         q_learning.load(plan.program.layout, plan.program.values, *observations, *steps)
         choices = batch.next_legal if batch.next_policy is None else batch.next_policy
         for name, given in (("weights", batch.weights), ("head_masks", batch.head_masks), ("next_choices", choices)):
             if given is not None:
                 plan.views[name].write(given)
-                plan.holds_defaults = False
+                plan.defaults_for = None
         return LoadedBatch(plan, indices, batch.next_policy is not None, cells)
 
     def sample(self, replay: ReplaySource, batch_size: int) -> LoadedBatch:
         """Where the buffer offers its arrays, one kernel draws from them straight into the workspace."""
         if (compiled := replay.compiled()) is None:
             return self.prepare(replay.draw(batch_size))
-        sampling, buffer = self._sampling, compiled.buffer
-        if sampling is None or sampling.replay is not compiled or sampling.batch_size != batch_size:
-            plan = self._plan(round_up(batch_size, self._n_tasks), True)
-            indices = np.zeros(plan.batch_size, np.int64)
-            arguments = pack(q_replay.Sampling(compiled.arrays, plan.program.layout, plan.program.values, indices))
-            sampling = self._sampling = _Sampling(compiled, batch_size, arguments, LoadedBatch(plan, indices))
+        sampling, buffer, batch_size = self._sampling, compiled.buffer, round_up(batch_size, self._n_tasks)
         replay.share_gamma(buffer)
-        sampling.batch.plan.restore_defaults()
-        beta = buffer.sampler.beta_at(replay.clocks()) if type(buffer.sampler) is PrioritizedSampler else 0.0
-        with compiled.lock:
-            q_replay.sample(sampling.arguments, buffer.n_steps, buffer.gamma, beta)
+        if sampling is None or not sampling.is_for(compiled, batch_size):
+            sampling = self._sampling = CompiledSampling(compiled, self._plan(batch_size, True), self.features)
+        sampling.batch.plan.restore_defaults(sampling)
+        sampling.draw(buffer.sampler.beta_at(replay.clocks()) if type(buffer.sampler) is PrioritizedSampler else 0.0)
         return sampling.batch
+
+    def last_sampling(self, replay: CompiledReplay) -> CompiledSampling | None:
+        """What drew the batch of the last update, if a kernel did so from `replay`."""
+        sampling = self._sampling
+        return sampling if sampling and sampling.replay is replay and sampling.batch is self._last[0] else None
 
     def update(self, batch: LoadedBatch, targets: Sequence[nn.Module], objective: QObjective) -> float:
         plan = batch.plan
@@ -152,6 +176,11 @@ class FusedQLearner(QLearner[LoadedBatch]):
         if settings != plan.settings:
             plan.learning.settings[0] = plan.settings = settings
         self._network.optimizers[0].sync()
+        return self.update_as_before(batch)
+
+    def update_as_before(self, batch: LoadedBatch) -> float:
+        """Update with the noise, the objective and the optimizer's settings of the last update in the same plan."""
+        plan = batch.plan
         loss, norm = run_update(q_learning.update, plan.n_shards, plan.for_update)
         if not math.isfinite(loss + norm):
             if plan.learning.results[:, 1].any():
@@ -205,6 +234,8 @@ class QPlan:
         space.allocate()
         space.columns(blocks["shares"])[...] = (exists / exists.sum(axis=-1, keepdims=True)).reshape(n_tasks, -1)
         self.views = {name: space.view(block) for name, block in blocks.items()}
+        shards, samples, tasks = np.indices((self.n_shards, space.n_samples, n_tasks)).reshape(3, -1)
+        self.places = shards * space.values[0].size + tasks * space.task_columns + samples  # of each row of a batch
 
         fields: dict[str, float] = {"n_tasks": n_tasks, "n_samples": space.n_samples, "n_features": n_features}
         fields |= {"n_heads": n_heads, "n_branches": n_branches, "n_actions": n_actions, "n_atoms": n_atoms}
@@ -226,14 +257,14 @@ class QPlan:
             "head_masks": 1,
             "next_choices": exists.reshape(n_tasks, -1),
         }
-        self.holds_defaults = False
+        self.defaults_for: object = None
 
-    def restore_defaults(self) -> None:
-        """Make the workspace ready for a batch that has no weights, head masks or next choices."""
-        if not self.holds_defaults:
+    def restore_defaults(self, loader: object) -> None:
+        """Fill in the weights, head masks and next choices that the batches of `loader` may lack."""
+        if self.defaults_for is not loader:
             for name, default in self.defaults.items():
                 self.views[name].fill(default)
-            self.holds_defaults = True
+            self.defaults_for = loader
 
     @cached_property
     def for_acting(self) -> Packed:

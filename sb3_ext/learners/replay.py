@@ -11,6 +11,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.engine.kernels import q_replay
 from sb3_ext.engine.kernels.launch import pack
 from sb3_ext.engine.support import Watch
+from sb3_ext.envs.kernels import LONGEST_SUM
+from sb3_ext.envs.normalizing import CompiledNormalizer
 from sb3_ext.learners.base import Checks
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
@@ -35,22 +37,31 @@ class HasReplay(Protocol):
 
 
 class CompiledReplay:
-    """A buffer's arrays as the kernels take them, for as long as they are the buffer's own."""
+    """A buffer's arrays as the kernels take them, for as long as they are the buffer's own.
 
-    def __init__(self, buffer: ReplayBuffer, arrays: ReplayArrays) -> None:
+    :param steps: the arrays without the observations, which the buffer's storage then reads and writes
+    :param normalizer: stands in for the model's VecNormalize, if it has one
+    """
+
+    def __init__(self, buffer: ReplayBuffer, steps: ReplayArrays, normalizer: CompiledNormalizer | None) -> None:
         generator, self.lock = global_generator()
-        self.buffer, self.arrays = buffer, q_replay.Replay(generator, arrays)
-        self.packed = pack(self.arrays)
+        self.buffer, self.normalizer, self.generator = buffer, normalizer, generator
+        whole = buffer.arrays() if isinstance(buffer.observation_space, spaces.Box) else None
+        self.stores_observations, self.samples_observations = bool(whole), bool(whole and not normalizer)
+        self.for_storing = pack(q_replay.Replay(generator, whole or steps))
+        self.for_sampling = q_replay.Replay(generator, whole if whole and not normalizer else steps)
         self._watch = Watch([vars(buffer), vars(buffer.sampler), buffer.columns])
         self._parts, self._n_attributes = _written_parts(buffer), len(vars(buffer))
 
     def can_store(self) -> bool:
         """The part of `is_current` that is quick enough for every step. A replaced method adds an attribute."""
-        buffer = self.buffer
-        return len(vars(buffer)) == self._n_attributes and all(map(is_, _written_parts(buffer), self._parts))
+        buffer, normalizer = self.buffer, self.normalizer
+        has_parts = len(vars(buffer)) == self._n_attributes and all(map(is_, _written_parts(buffer), self._parts))
+        return has_parts and (normalizer is None or normalizer.is_current())
 
     def is_current(self) -> bool:
-        return self._watch.is_unchanged() and global_generator()[1] is self.lock
+        has_normalizer = self.normalizer is None or self.normalizer.is_current()
+        return has_normalizer and self._watch.is_unchanged() and global_generator()[1] is self.lock
 
 
 class ReplaySource:
@@ -60,6 +71,7 @@ class ReplaySource:
         self._model, self.clocks = model, model._clocks
         self._checks: Checks | None = None
         self._compiled: CompiledReplay | None = None
+        self._refused: tuple[object, object] | None = None  # a buffer and a normaliser, until the next `learn`
 
     def draw(self, batch_size: int) -> Batch:
         model = self._model
@@ -86,24 +98,33 @@ class ReplaySource:
 
     def start(self, checks: Checks) -> None:
         """`learn` has begun, and from now on the buffer's arrays are on offer."""
-        self._checks, self._compiled = checks, None
+        self._checks, self._compiled, self._refused = checks, None, None
 
     def compiled(self) -> CompiledReplay | None:
         """The buffer's arrays, where kernels that store and sample in them give what its own methods would."""
-        checks, last, buffer = self._checks, self._compiled, self._model.replay_buffer
-        if checks is None or self._model._vec_normalize_env is not None:
+        checks, last = self._checks, self._compiled
+        buffer, normalizer = self._model.replay_buffer, self._model._vec_normalize_env
+        if checks is None or (buffer, normalizer) == self._refused:
             return None
-        is_for_buffer = last is not None and last.buffer is buffer
         if (
             last
-            and is_for_buffer
+            and last.buffer is buffer
+            and (last.normalizer and last.normalizer.normalizer) is normalizer
             and (last.is_current() if checks.each_step else not checks.each_update or last.can_store())
         ):
             return last
-        self._compiled = None
-        if isinstance(buffer, ReplayBuffer) and (arrays := buffer.arrays()) and _are_indices(buffer.action_space):
-            self._compiled = CompiledReplay(buffer, arrays)
+        self._compiled = _compile(buffer, normalizer)
+        self._refused = None if self._compiled else (buffer, normalizer)
         return self._compiled
+
+
+def _compile(buffer: buffers.ReplayBuffer | None, normalizer: VecNormalize | None) -> CompiledReplay | None:
+    if not (isinstance(buffer, ReplayBuffer) and _are_indices(buffer.action_space) and (steps := buffer.step_arrays())):
+        return None
+    if normalizer is None:
+        return CompiledReplay(buffer, steps, None)
+    stand_in = CompiledNormalizer.of(normalizer)
+    return CompiledReplay(buffer, steps, stand_in) if stand_in and buffer.n_steps <= LONGEST_SUM else None
 
 
 def _are_indices(space: spaces.Space) -> bool:

@@ -20,7 +20,7 @@ from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.frames import Place, is_page
 from sb3_ext.replay.kernels import ReplayArrays, gather_windows
 from sb3_ext.replay.samplers import Extent, PrioritizedSampler, Sampler
-from sb3_ext.replay.storage import Observations, copy_into, make_storage, replay_bytes
+from sb3_ext.replay.storage import Observations, PairStorage, copy_into, make_storage, replay_bytes
 from sb3_ext.rules.overrides import is_replaced, replaced_methods
 from sb3_ext.rules.schedules import Clocks
 
@@ -118,38 +118,46 @@ class ReplayBuffer(buffers.ReplayBuffer):
     @property
     def is_ordinary(self) -> bool:
         """Whether each env's step is one plain row."""
-        has_extras = self._column_defaults or self.is_joint or self.optimize_memory_usage
+        has_extras = "next_policy" in self.columns or self.is_joint or self.optimize_memory_usage
         fits = self._has_whole_arrays() and self.actions.shape[:2] == self.rewards.shape and self.actions.flags.carray
         return self._in_step and fits and not has_extras
 
-    def arrays(self) -> ReplayArrays | None:
-        """The buffer's own arrays, for kernels that store and sample in its place. None where those would differ.
+    def step_arrays(self) -> ReplayArrays | None:
+        """The buffer's own arrays but for its observations, for kernels that store and sample in its place.
 
-        They need plain rows of float32 vectors, a built-in sampler, and no method of the user's. The result holds
-        until an attribute of the buffer or of its sampler is assigned.
+        None where those would differ: they need plain rows, a built-in sampler, and no method of the user's. The
+        result holds until an attribute of the buffer or of its sampler is assigned.
         """
         if not (
             type(self) is ReplayBuffer
+            and type(self.storage) is PairStorage
             and type(self.sampler) in (Sampler, PrioritizedSampler)
             and not self.sampler.include_latest
             and self.is_ordinary
-            and isinstance(self.observations, np.ndarray)
-            and (self.observations.dtype, self.observations.ndim) == (np.float32, 3)
             and not any(map(replaced_methods, (self, self.storage, self.sampler)))
         ):
             return None
         size = self.rewards.size
-        head_masks = self.columns.get("head_masks", np.zeros((size, 0), bool))
-        by_index = self.observations, self.next_observations, self.actions, head_masks
+        no_observations, no_column = np.zeros((size, 0), np.float32), np.zeros((size, 0), bool)
+        by_index = self.actions, *(self.columns.get(name, no_column) for name in ("head_masks", "next_legal"))
         return ReplayArrays._make(
             [
-                self._written,
+                *(self._written, no_observations, no_observations),
                 *(array.reshape(size, array.size // size) for array in by_index),
                 *(self.rewards, self.dones, self.timeouts),
                 self.sampler.sum_trees(),
                 self.bootstrap[1] if self.bootstrap else 1.0,
             ]
         )
+
+    def arrays(self) -> ReplayArrays | None:
+        """`step_arrays` with the observations, which must be float32 vectors."""
+        arrays, size = self.step_arrays(), self.rewards.size
+        stored = arrays and self.observations
+        if not (arrays and isinstance(stored, np.ndarray) and (stored.dtype, stored.ndim) == (np.float32, 3)):
+            return None
+        following = self.next_observations
+        return arrays._replace(observations=stored.reshape(size, -1), next_observations=following.reshape(size, -1))
 
     @property
     def pos(self) -> int:
@@ -221,9 +229,21 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if self.storage.rows_overwritten_ahead:
             self.sampler.removed((indices + self.n_envs) % self.rewards.size // self._together)
 
+    @property
+    def newest_row(self) -> int:
+        """The row that the first env wrote last, as did the others if they are in step."""
+        return (self._written.item(0) - 1) % self.buffer_size
+
     def annotate_newest(self, column: str, values: np.ndarray) -> None:
         """Set one of the `next_state_columns` for the transition that each env added last."""
-        self.columns[column][(self._written - 1) % self.buffer_size, np.arange(self.n_envs)] = values
+        at = self.newest_row if self._in_step else ((self._written - 1) % self.buffer_size, self._every_env)
+        self.columns[column][at] = values
+
+    def mark_time_limits(self, infos: Sequence[Info]) -> None:
+        """Note the episodes that a time limit has cut off, for a step of every env that a kernel has just added."""
+        for env, info in enumerate(infos if self.handle_timeout_termination else ()):
+            if timeout := info.get("TimeLimit.truncated"):
+                self.timeouts[self.newest_row, env] = timeout
 
     def end_episodes(self) -> None:
         """Mark each env's newest transition as cut off, so that no n-step window spans a reset of the envs."""

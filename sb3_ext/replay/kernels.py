@@ -180,10 +180,11 @@ class ReplayArrays(NamedTuple):
     """A buffer's own arrays, from `ReplayBuffer.arrays`. Those that its options do not need are empty."""
 
     written: np.ndarray  # [envs]
-    observations: np.ndarray  # [rows * envs, ...], as are the next three
+    observations: np.ndarray  # [rows * envs, ...], as are the next four
     next_observations: np.ndarray
     actions: np.ndarray
     head_masks: np.ndarray
+    next_legal: np.ndarray
     rewards: np.ndarray  # [rows, envs], as are the next two
     dones: np.ndarray
     timeouts: np.ndarray
@@ -199,8 +200,9 @@ def add_step(
     next_observations: np.ndarray,
     actions: np.ndarray,
     rewards: np.ndarray,
+    dones: np.ndarray,
 ) -> None:
-    """Do what `ReplayBuffer.add` does, for a step of every env in which no episode ended."""
+    """Do what `ReplayBuffer.add` does for a step of every env, but leave time limits and masks to the caller."""
     n_rows, n_envs = replay.rewards.shape
     for env in range(n_envs):
         row = replay.written[env] % n_rows
@@ -211,7 +213,7 @@ def add_step(
         for head in range(replay.head_masks.shape[1]):
             replay.head_masks[index, head] = uniform(generator) < replay.bootstrap_probability
         replay.actions[index, 0], replay.rewards[row, env] = actions[env], rewards[env]
-        replay.dones[row, env] = replay.timeouts[row, env] = 0
+        replay.dones[row, env], replay.timeouts[row, env] = dones[env] != 0, 0
         replay.written[env] += 1
         if len(replay.trees.nodes):
             group, node = _leaf_of(replay.trees, index)

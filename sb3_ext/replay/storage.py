@@ -8,10 +8,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape, is_image_space
 
+from sb3_ext.envs.observations import Observations as Observations
 from sb3_ext.errors import OptionError
 from sb3_ext.replay.frames import FrameStorage, Place
-
-Observations = np.ndarray | dict[str, np.ndarray]
 
 
 class PairStorage:

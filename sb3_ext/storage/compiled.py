@@ -39,18 +39,21 @@ def vector_width() -> int:
     return 8
 
 
-def kernel(*, inline: bool = False, entry: bool = True, threaded: bool = False) -> Callable[[Function], Function]:
+def kernel(
+    *, inline: bool = False, entry: bool = True, threaded: bool = False, exact: bool = False
+) -> Callable[[Function], Function]:
     """Compile a function on first use.
 
     :param inline: paste the body into its callers, so that their loops can be vectorised.
     :param entry: False for a kernel that only other kernels call.
     :param threaded: release the GIL. The others keep it, so that threads can share a model's workspace in `predict`.
+    :param exact: round after every operation, as NumPy does.
     """
     options: dict[str, Any] = {
         "nopython": True,
         "nogil": threaded,
         "error_model": "numpy",
-        "fastmath": {"contract"},  # fused multiply-adds only: NaN and infinity keep their meaning
+        "fastmath": False if exact else {"contract"},  # fused multiply-adds only: NaN and infinity keep their meaning
     }
 
     def with_hints(**hints: bool) -> dict[str, Any]:

@@ -153,6 +153,10 @@ def test_a_batch_in_shards_is_right_and_has_the_same_bits_on_any_number_of_threa
         lambda: sb3_ext.Rainbow("MlpPolicy", noise_env(3), **SMALL),
         lambda: sb3_ext.BootstrappedDQN("MlpPolicy", noise_env(2), **SMALL),
         lambda: sb3_ext.MultiHeadDQN("MlpPolicy", two_tasks(2), replay="prioritized", exploration="boltzmann", **SMALL),
+        lambda: sb3_ext.DQN("MlpPolicy", VecNormalize(noise_env(2), clip_reward=1), n_steps=9, **SMALL),
+        lambda: sb3_ext.DQN("MultiInputPolicy", noise_env(observations=PARTS), **SMALL),
+        lambda: sb3_ext.Rainbow("MlpPolicy", noise_env(2, Masked), **SMALL),
+        lambda: sb3_ext.MultiHeadDQN("MlpPolicy", sb3_ext.TaskNormalize(two_tasks(env=Masked)), n_steps=3, **SMALL),
     ],
 )
 def test_compiled_steps_and_sampling_change_no_bit(build, has_callback, monkeypatch):

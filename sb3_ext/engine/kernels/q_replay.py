@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_ext.engine.kernels.launch import Packed
-from sb3_ext.engine.kernels.q_learning import QProgram, act, load, put
+from sb3_ext.engine.kernels.q_learning import QProgram, act, put
+from sb3_ext.engine.kernels.simd import pointer
+from sb3_ext.envs.kernels import add_up, clipped
 from sb3_ext.replay.kernels import ReplayArrays, add_step, draw_indices, gather_windows
 from sb3_ext.rules.exploration import EPSILON, Choosing, draw_actions
 from sb3_ext.rules.randomness import Generator
@@ -19,6 +21,7 @@ class Acting(NamedTuple):
     generator: Generator
     program: QProgram
     choosing: Choosing
+    follows_rate: bool  # whether SB3's exploration rate is every env's epsilon
     legal: np.ndarray
     episode_heads: np.ndarray
 
@@ -32,16 +35,20 @@ class Sampling(NamedTuple):
     replay: Replay
     layout: np.ndarray
     values: np.ndarray
-    drawn: np.ndarray  # the last batch's indices
+    places: np.ndarray  # [batch], where each transition's column starts in `values`
+    # These describe the last batch.
+    drawn: np.ndarray  # [batch], each window's first index
+    last: np.ndarray  # [batch], and its last
+    window_rewards: np.ndarray  # [batch, n_steps]
 
 
 @kernel()
-def explore(packed: Packed, observations: np.ndarray, epsilon: float, actions: np.ndarray) -> None:
-    """Fills `actions`, which is quicker than returning an array. A negative `epsilon` leaves the scheduled ones."""
-    generator, program, choosing, legal, episode_heads = packed.contents
-    if epsilon >= 0:
+def explore(packed: Packed, observations: np.ndarray, rate: float, actions: np.ndarray) -> None:
+    """Choose every env's action. It fills `actions`, which is quicker than returning an array."""
+    generator, program, choosing, follows_rate, legal, episode_heads = packed.contents
+    if follows_rate:
         for env in range(len(legal)):
-            choosing.levels[EPSILON, env] = epsilon
+            choosing.levels[EPSILON, env] = max(rate, 0.0)
     q_values = act(program, observations, np.bool_(True))
     chosen = draw_actions(generator, q_values, legal, episode_heads, choosing)
     for env in range(len(legal)):
@@ -56,42 +63,71 @@ def store(
     actions: np.ndarray,
     rewards: np.ndarray,
     dones: np.ndarray,
+    has_final_observations: bool,
 ) -> bool:
-    """Stores nothing, and says so, unless the step is an ordinary one in which no episode ended."""
+    """Store a step and say so, unless a shape is wrong, or an episode has ended without its final observation."""
     generator, replay = packed.contents
     n_envs, n_features = len(replay.written), replay.observations.shape[1]
     fits = observations.shape == next_observations.shape == (n_envs, n_features)
-    if not (fits and len(actions) == len(rewards) == len(dones) == n_envs) or dones.any():
+    if not (fits and len(actions) == len(rewards) == len(dones) == n_envs):
         return False
-    add_step(generator, replay, observations, next_observations, actions, rewards)
+    for env in range(n_envs):
+        if dones[env] and not has_final_observations:
+            return False
+    add_step(generator, replay, observations, next_observations, actions, rewards, dones)
     return True
 
 
 @kernel()
-def sample(packed: Packed, n_steps: int, gamma: float, beta: float) -> None:
-    """Draw a batch into the workspace."""
-    (generator, replay), layout, values, drawn = packed.contents
-    at, one = layout[0], np.intp(1)
+def sample(packed: Packed, gamma: float, beta: float) -> None:
+    """Draw a batch into the workspace. Where the arrays hold no observations, `complete` must follow."""
+    (generator, replay), layout, values, places, drawn, last, window_rewards = packed.contents
+    at, n_steps = layout[0], window_rewards.shape[1]
     indices, weights = draw_indices(generator, replay, len(drawn), beta)
-    if len(weights):
-        put(layout, values, at.weights, one, weights)
+    ends, rewards, totals = gather_windows(
+        indices, replay.rewards, replay.dones, replay.timeouts, replay.written, n_steps, gamma, np.intp(1)
+    )
     for position in range(len(drawn)):
-        drawn[position] = indices[position]
-    last, _, totals = gather_windows(
-        indices, replay.rewards, replay.dones, replay.timeouts, replay.written, n_steps, gamma, one
-    )
-    observations, next_observations = _take(replay.observations, indices), _take(replay.next_observations, last)
-    load(
-        layout, values, observations, next_observations, _take(replay.actions, indices), totals[0], totals[1], totals[2]
-    )
-    if replay.head_masks.size:
-        put(layout, values, at.head_masks, at.n_heads, _take(replay.head_masks, indices))
+        first, end, column = indices[position], ends[position], pointer(values, places[position])
+        drawn[position], last[position] = first, end
+        for step in range(n_steps):
+            window_rewards[position, step] = rewards[position, step]
+        for feature in range(replay.observations.shape[1]):
+            column[(at.observations + feature) * at.stride] = replay.observations[first, feature]
+            column[(at.next_observations + feature) * at.stride] = replay.next_observations[end, feature]
+        column[at.actions * at.stride] = replay.actions[first, 0]
+        column[at.rewards * at.stride] = totals[0, position]
+        column[at.discounts * at.stride] = totals[1, position]
+        column[at.terminals * at.stride] = totals[2, position]
+        for head in range(replay.head_masks.shape[1]):
+            column[(at.head_masks + head) * at.stride] = replay.head_masks[first, head]
+        # Nothing is legal where a final mask could not be read, and there is then no target.
+        has_target = replay.next_legal.shape[1] == 0 or totals[2, position] != 0
+        for action in range(replay.next_legal.shape[1]):
+            column[(at.next_choices + action) * at.stride] = replay.next_legal[end, action]
+            has_target |= replay.next_legal[end, action]
+        column[at.weights * at.stride] = (weights[position] if len(weights) else 1.0) * has_target
 
 
-@kernel(entry=False)
-def _take(rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    taken = np.empty((len(indices), rows.shape[1]), rows.dtype)
-    for position in range(len(indices)):
-        for column in range(rows.shape[1]):
-            taken[position, column] = rows[indices[position], column]
-    return taken
+@kernel(exact=True)
+def complete(
+    packed: Packed,
+    features: np.ndarray,
+    next_features: np.ndarray,
+    reward_scales: np.ndarray,
+    limit: float,
+    powers: np.ndarray,
+) -> None:
+    """Add the observations to a drawn batch. With a scale for each task or one for all, normalise its rewards too.
+
+    `powers` is the discount of each step of a window.
+    """
+    (_, replay), layout, values, places, drawn, _, window_rewards = packed.contents
+    at, env_tasks, terms = layout[0], replay.trees.groups.of_env, np.empty_like(powers)
+    put(layout, values, at.observations, at.n_features, features)
+    put(layout, values, at.next_observations, at.n_features, next_features)
+    for position in range(len(drawn) if len(reward_scales) else 0):
+        scale = reward_scales[min(env_tasks[drawn[position] % len(env_tasks)], len(reward_scales) - 1)]
+        for step in range(len(powers)):
+            terms[step] = np.float32(clipped(window_rewards[position, step] / scale, limit)) * powers[step]
+        pointer(values, places[position])[at.rewards * at.stride] = add_up(terms, np.bool_(True))
