@@ -95,8 +95,8 @@ class FusedActorCriticLearner(ActorCriticLearner[Model]):
         self._plan = lru_cache(_PLANS_KEPT)(partial(Plan, networks))
         self._plan(1)  # finds the layers that do not fit
         self._measures: defaultdict[str, list[float]] = defaultdict(list)
-        self._actor.take_over()
         self._critic.take_over()
+        self._actor.take_over()  # last, since it watches the whole policy
 
     def can_act(self) -> bool:
         model = self._model

@@ -278,6 +278,14 @@ def test_a_replaced_method_runs(name, path, method, in_a_callback, monkeypatch):
     assert calls[0]
 
 
+@pytest.mark.parametrize(("name", "options"), [("TD3", {}), ("SAC", {}), ("SAC", {"use_sde": True})])
+def test_a_model_that_nobody_changes_keeps_its_learner(name, options):
+    model, learners = fused_model(name, **options), set()
+    for _ in range(2):
+        model.learn(12, OnStep(lambda _: learners.add(model._learners.current)))
+    assert len(learners) == 1
+
+
 def test_a_callback_can_set_the_entropy_coefficient():
     def set_it(callback):
         callback.model.log_ent_coef.data = torch.tensor([-2.0])
