@@ -21,8 +21,12 @@ class Diagnostics:
     :param action_keys: for each task, the key of each of its actions
     """
 
-    def __init__(self, task_names: Sequence[str], action_keys: Sequence[Sequence[str]]) -> None:
-        self._task_names, self._action_keys = task_names, action_keys
+    def __init__(self, task_names: Sequence[str], action_keys: Sequence[Sequence[str]], explorer: Explorer) -> None:
+        self._task_names, self._action_cells = task_names, list[tuple[str, list[int]]]()
+        cells = np.arange(explorer.exists.size).reshape(explorer.exists.shape)  # of its `action_counts`
+        for task, keys in enumerate(action_keys):
+            if (envs := explorer.env_tasks == task).any():
+                self._action_cells += zip(keys, cells[envs][:, explorer.exists[envs.argmax()]].T.tolist(), strict=True)
         self.start()
 
     def start(self) -> None:
@@ -44,28 +48,31 @@ class Diagnostics:
         logger.record("exploration/greedy_actions", int(tally[GREEDY]), exclude=NOT_ON_SCREEN)
         logger.record("exploration/random_actions", int(tally[RANDOM]), exclude=NOT_ON_SCREEN)
         logger.record("exploration/entropy", tally[ENTROPY] / (tally[GREEDY] + tally[RANDOM]), exclude=NOT_ON_SCREEN)
-        if explorer.temperatures.any():
+        if any(explorer.temperatures.tolist()):
             logger.record("rollout/temperature", float(explorer.temperatures.mean()))
-        for task, keys in enumerate(self._action_keys):
-            envs = explorer.env_tasks == task
-            counts = explorer.action_counts[envs].sum(axis=0)[explorer.exists[envs.argmax()]]
-            for key, count in zip(keys, counts.tolist(), strict=True):
-                logger.record(key, count, exclude=NOT_ON_SCREEN)
-        explorer.tally[:] = 0
-        explorer.action_counts[:] = 0
+        counts = explorer.action_counts.ravel().tolist()  # for so few numbers, lists are quicker than NumPy
+        for key, cells in self._action_cells:
+            logger.record(key, sum(map(counts.__getitem__, cells)), exclude=NOT_ON_SCREEN)
+        explorer.tally.fill(0)
+        explorer.action_counts.fill(0)
 
     def _record_update(self, logger: Logger, details: UpdateDetails) -> None:
-        logger.record("train/q_mean", float(details.q_taken.mean()))
-        logger.record("train/q_max", float(details.q_best.max()))
-        logger.record("train/td_error", float(details.td_errors.mean()))
+        logger.record("train/q_mean", _mean(details.q_taken))
+        logger.record("train/q_max", float(np.maximum.reduce(details.q_best, None)))
+        logger.record("train/td_error", _mean(details.td_errors))
         logger.record("train/gradient_norm", details.gradient_norm)
         if details.losses.shape[1] > 1:
             for head, loss in enumerate(details.losses.mean(axis=0).tolist()):
                 logger.record(f"head/{head}/loss", loss, exclude=NOT_ON_SCREEN)
         for task, name in enumerate(self._task_names):
             if (rows := details.tasks == task).any():
-                logger.record(f"task/{name}/loss", float(details.losses[rows].mean()), exclude=NOT_ON_SCREEN)
-                logger.record(f"task/{name}/q_mean", float(details.q_taken[rows].mean()), exclude=NOT_ON_SCREEN)
+                logger.record(f"task/{name}/loss", _mean(details.losses[rows]), exclude=NOT_ON_SCREEN)
+                logger.record(f"task/{name}/q_mean", _mean(details.q_taken[rows]), exclude=NOT_ON_SCREEN)
+
+
+def _mean(values: np.ndarray) -> float:
+    """NumPy's mean, in a third of the time."""
+    return float(np.add.reduce(values, None) / values.size)
 
 
 def action_keys(

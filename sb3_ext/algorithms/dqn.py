@@ -1,7 +1,7 @@
 """SB3's DQN, with the whole DQN family as options that compose."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any, ClassVar, Self
 
@@ -53,7 +53,7 @@ from sb3_ext.replay.storage import Observations
 from sb3_ext.rules.exploration import consensus
 from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.schedules import ScheduleSpec
-from sb3_ext.rules.target_updates import TARGET_RULES, TargetNetworks, TargetUpdater, weight_distance
+from sb3_ext.rules.target_updates import TARGET_RULES, TargetNetworks, TargetUpdater
 from sb3_ext.rules.validation import Choice
 from sb3_ext.storage.snapshots import State
 from sb3_ext.storage.state import load_state
@@ -205,7 +205,7 @@ class DQN(OffPolicyExtension, sb3.DQN):
         self._setup_policy()
         self._setup_targets()
         self._setup_behaviour()
-        self._diagnostics = Diagnostics(self.task_names, self._action_keys())
+        self._diagnostics = Diagnostics(self.task_names, self._action_keys(), self._behaviour.explorer)
         self._setup_parts()
 
     def _setup_policy(self) -> None:
@@ -531,10 +531,11 @@ class DQN(OffPolicyExtension, sb3.DQN):
         return super().dump_logs()
 
     def _record_diagnostics(self) -> None:
-        details = self._learners.current.details()
+        learner = self._learners.current
+        details = learner.details()
         self._diagnostics.record(self.logger, self._behaviour, details)
         if details:
-            self.logger.record("train/target_distance", weight_distance(self.q_net, self.q_net_target))
+            self.logger.record("train/target_distance", learner.target_distance())
 
     # Predicting
 
@@ -573,6 +574,21 @@ class DQN(OffPolicyExtension, sb3.DQN):
             indices, _ = behaviour.explorer.choose(q_values, legal, heads, envs)
         actions = self._layout.to_env(indices)
         return actions if is_batch else actions.squeeze(axis=0), state
+
+    def greedy_policy(self) -> Callable[[Observations], np.ndarray] | None:
+        learner = self._learners.for_acting()
+        if learner.engine != "fused" or self._predicts_itself or self.target_networks.evaluation_network is not None:
+            return None
+        explorer, vote = self._behaviour.explorer, self.head_aggregation == "vote"
+        is_plain = self._behaviour.n_heads == 1 and not self.task_names and explorer.exists.all()
+
+        def act(observations: Observations) -> np.ndarray:
+            envs = self._envs_like(observations)
+            q_values = learner.q_values(observations, explorer.env_tasks[envs], noisy=False)
+            best = q_values[:, 0].argmax(axis=-1) if is_plain else consensus(q_values, explorer.exists[envs], vote)
+            return self._layout.to_env(best)
+
+        return act
 
     def head_q_values(self, observation: Observations) -> np.ndarray:
         """Each ensemble head's Q-values, whose spread measures uncertainty: [heads, actions], or a batch of those.

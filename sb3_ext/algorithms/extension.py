@@ -9,6 +9,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar, cast
 
+import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, open_path
@@ -17,6 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.options import Options
 from sb3_ext.envs.lean import wrap_env
+from sb3_ext.envs.observations import Observations
 from sb3_ext.errors import InputError
 from sb3_ext.rules.schedules import Clocks, ScheduleSpec, parse_schedule
 from sb3_ext.storage.files import saving_to
@@ -101,6 +103,10 @@ class Extension(BaseAlgorithm):
     def has_plain_network(self) -> bool:
         """Whether the policy's state dict fits SB3's own policy."""
         return True
+
+    def greedy_policy(self) -> Callable[[Observations], np.ndarray] | None:
+        """On the fused engine, a quicker deterministic `predict` for a VecEnv, valid while the model stays as it is."""
+        return None
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:

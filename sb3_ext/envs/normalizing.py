@@ -79,7 +79,7 @@ class CompiledNormalizer:
         normalizer.old_obs, normalizer.old_reward = observations, rewards  # type: ignore[assignment]
         observations = self.normalize_obs(observations, normalizer.training)  # type: ignore[arg-type]
         rewards = self._normalize_step_rewards(rewards)
-        if any(dones):
+        if any(np.asarray(dones).tolist()):
             for done, info in zip(dones, infos, strict=True):
                 if done and "terminal_observation" in info:
                     info["terminal_observation"] = normalizer.normalize_obs(info["terminal_observation"])

@@ -87,7 +87,8 @@ class TaskSet:
                 raise InputError(f"task {task.name!r}: {observation} is not in {task.observation_space}")
             vector[state] = 1
         else:
-            vector[: task.n_features] = np.reshape(observation, task.n_features)
+            size = task.n_features
+            vector[:size] = np.asarray(observation).reshape(size)
         return vector
 
     def pad_masks(self, index: int, masks: np.ndarray | bool = True) -> np.ndarray:

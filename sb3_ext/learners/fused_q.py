@@ -189,6 +189,11 @@ class FusedQLearner(QLearner[LoadedBatch]):
         self._last = batch, norm
         return loss
 
+    def target_distance(self) -> float:
+        weights = self._network.parameters.weights
+        gaps = weights[0, 0] - weights[0, 1]
+        return math.sqrt(np.add.reduce(gaps * gaps))
+
     def details(self) -> UpdateDetails | None:
         batch, norm = self._last
         if batch is None:

@@ -28,6 +28,7 @@ from sb3_ext.rules.backups import at_actions, greedy_actions, mean_of, under_pol
 from sb3_ext.rules.distributions import Scalar
 from sb3_ext.rules.losses import Loss
 from sb3_ext.rules.overrides import is_replaced
+from sb3_ext.rules.target_updates import weight_distance
 
 _EXTRACTORS = (NatureCNN, SmallCNN, CombinedExtractor)
 _WITHOUT_MODES = (QNetwork, MultiTaskQNetwork, *_EXTRACTORS, nn.Conv2d, nn.ModuleDict, *PLAIN_LAYERS)
@@ -91,6 +92,10 @@ class QLearner(Learner, Generic[P]):
     def details(self) -> UpdateDetails | None:
         """Describe the last update, if there has been one."""
         raise NotImplementedError
+
+    def target_distance(self) -> float:
+        """The Euclidean distance between the online network's weights and the target's."""
+        return weight_distance(self._policy.q_net, self._policy.q_net_target)
 
     def prioritize(self, replay: ReplaySource, batch: P) -> None:
         """Give `replay` the errors of the batch that has just been learned from."""

@@ -18,10 +18,13 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
+from sb3_ext.algorithms.extension import Extension
 from sb3_ext.config import RunConfig, RunSettings
 from sb3_ext.config.env_ids import find_env, is_atari, is_minigrid
 from sb3_ext.config.environments import build_env, frame_skip_fix
 from sb3_ext.config.recipe import EnvRecipe, TaskRecipe
+from sb3_ext.envs.observations import Observations
+from sb3_ext.envs.stepping import step_function
 from sb3_ext.envs.tasks import TaskSet
 from sb3_ext.errors import InputError
 from sb3_ext.runs.saving import save_model
@@ -231,7 +234,7 @@ class _Slot:
         self._rewards.append(float(reward))
         self.result.positive_rewards += bool(reward > 0)
         if isinstance(self.space, spaces.Discrete):
-            self.result.action_counts[int(action - self.space.start)] += 1
+            self.result.action_counts[int(action) - int(self.space.start)] += 1
         if self._steps_left is not None:
             self._steps_left -= 1
         lost_a_life = "lives" in info and not info.get("TimeLimit.truncated")
@@ -261,21 +264,33 @@ def _play(
     for slot in slots:
         slot.space.seed(np.random.randint(2**31))
     observations, state, starts = _fresh_start(venv, seed), None, np.ones(venv.num_envs, dtype=bool)
+    greedy = _greedy_policy(model, venv) if deterministic and not takes_masks else None
+    step = step_function(venv) if greedy else venv.step  # the kernels are of no use to a model on torch
     while any(slot.active for slot in slots):
         masks = np.stack(venv.env_method("action_masks")) if has_masks else None
-        actions, state = model.predict(
-            observations,
-            state=state,
-            episode_start=starts,
-            deterministic=deterministic,
-            **({"action_masks": masks} if takes_masks else {}),
-        )
+        if greedy:
+            actions = greedy(observations)  # type: ignore[arg-type]
+        else:
+            actions, state = model.predict(
+                observations,
+                state=state,
+                episode_start=starts,
+                deterministic=deterministic,
+                **({"action_masks": masks} if takes_masks else {}),
+            )
         for index in np.flatnonzero(np.random.random(len(slots)) < epsilon) if epsilon else ():
             actions[index] = slots[index].random_action(None if masks is None else masks[index])
-        observations, rewards, starts, infos = venv.step(actions)
+        observations, rewards, starts, infos = step(actions)
         for slot, action, reward, done, info in zip(slots, actions, rewards, starts, infos, strict=True):
             if slot.active:
                 slot.record(action, reward, done, info)
+
+
+def _greedy_policy(model: Predictor, venv: VecEnv) -> Callable[[Observations], np.ndarray] | None:
+    """The fused engine's deterministic actions, for a model of ours on an env whose observations are its own."""
+    if isinstance(model, Extension) and model.observation_space == venv.observation_space:
+        return model.greedy_policy()
+    return None
 
 
 def _takes_masks(model: Predictor) -> bool:

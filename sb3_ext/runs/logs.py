@@ -70,6 +70,9 @@ class MetricsWriter(KVWriter):
     def write(self, key_values: Mapping[str, object], key_excluded: Excluded, step: int = 0) -> None:
         row: dict[str, object] = {"step": int(step)}
         for key, value in key_values.items():
+            if type(value) is int or (type(value) is float and math.isfinite(value)):  # nearly all, and quick to tell
+                row[key] = value
+                continue
             if isinstance(value, np.generic) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 0):
                 value = value.item()
             if isinstance(value, int | float | str):
@@ -87,12 +90,13 @@ class MonitorFile:
     def __init__(self, path: Path, columns: tuple[str, ...]) -> None:
         self._path, self._columns = path.resolve(), columns
         self._file = self._path.open("a", encoding="utf-8", newline="")  # at once, since the folder may be renamed
+        self._writer = csv.writer(self._file, lineterminator="\n")
 
     def start(self, header: Mapping[str, object]) -> None:
         self._path.write_text(f"#{json.dumps(header)}\n{','.join(self._columns)}\n", encoding="utf-8")
 
     def write_row(self, episode: Mapping[str, object]) -> None:
-        csv.writer(self._file, lineterminator="\n").writerow(episode[column] for column in self._columns)
+        self._writer.writerow(map(episode.__getitem__, self._columns))
         self._file.flush()
 
     def close(self) -> None:
@@ -164,6 +168,8 @@ class ProgressBar(EverySteps, KVWriter):
 
     def __init__(self, name: str, total: int, stride: int) -> None:
         super().__init__(_STEPS_BETWEEN_BARS, stride, self._advance)
+        self._due_step = 0.0
+        self._drawn_at: tuple[int, float] | None = None  # the step count and the time
         self._name, self._total, self._due = name, total, 0.0
         self._labels: dict[str, str] = {}
         # `-P` asks for a bar even where standard error is no terminal.
@@ -184,9 +190,20 @@ class ProgressBar(EverySteps, KVWriter):
     def write(self, key_values: Mapping[str, object], key_excluded: Excluded, step: int = 0) -> None:
         self._labels |= {label: f"{key_values[key]:.4g}" for key, label in _BAR_LABELS.items() if key in key_values}
 
+    def next_due(self) -> float:
+        """Skip most of the steps that will come, at the recent speed, before the bar is drawn again."""
+        return max(super().next_due(), self._due_step)
+
+    def _on_rollout_start(self) -> None:
+        self._advance()  # training may have slowed down, as it does after warm-up
+
     def _advance(self) -> None:
-        if monotonic() >= self._due:
-            self._due = monotonic() + _SECONDS_BETWEEN_BARS
+        steps, now = self.model.num_timesteps, monotonic()
+        if now >= self._due:
+            last_steps, last_time = self._drawn_at or (steps, now)
+            speed = (steps - last_steps) / max(now - last_time, _SECONDS_BETWEEN_BARS)
+            self._due, self._due_step = now + _SECONDS_BETWEEN_BARS, steps + speed * _SECONDS_BETWEEN_BARS
+            self._drawn_at = steps, now
             self._draw()
 
     def _draw(self) -> None:

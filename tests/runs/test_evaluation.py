@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import gymnasium
 import numpy as np
 import pytest
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
-from sb3_ext import make_multitask_env
+from sb3_ext import DQN, make_multitask_env
 from sb3_ext.config import EnvRecipe, environments, load_config
 from sb3_ext.config.environments import build_env
 from sb3_ext.errors import InputError
@@ -122,3 +125,15 @@ def test_an_atari_step_is_four_frames(game):
     frames = [venv.step(np.array([0]))[3][0]["episode_frame_number"] for _ in range(2)]
     assert frames[1] - frames[0] == 4
     assert venv.observation_space == gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+
+
+@pytest.mark.parametrize("options", [{}, {"n_heads": 3, "head_aggregation": "vote"}, {"noisy": True}])
+def test_the_fused_engine_plays_the_episodes_that_predict_plays(options):
+    venv = VecNormalize(make_vec_env("CartPole-v1", 3, seed=0))
+    model = DQN("MlpPolicy", venv, seed=0, device="cpu", **options).learn(150)
+    venv.training = False
+    assert model.greedy_policy() is not None
+    through_predict = SimpleNamespace(predict=model.predict)
+    assert evaluate(model, venv, episodes=6, seed=1) == evaluate(through_predict, venv, episodes=6, seed=1)
+    model.predict = lambda *args, **kwargs: None
+    assert model.greedy_policy() is None
