@@ -7,12 +7,13 @@ import gymnasium
 
 # What editors and type checkers read in place of `_EXPORTS`. A test holds the two equal.
 if TYPE_CHECKING:
-    from stable_baselines3 import A2C as A2C
     from stable_baselines3 import HerReplayBuffer as HerReplayBuffer
 
+    from sb3_ext.algorithms.a2c import A2C as A2C
     from sb3_ext.algorithms.dqn import DQN as DQN
     from sb3_ext.algorithms.multihead_dqn import MultiHeadDQN as MultiHeadDQN
     from sb3_ext.algorithms.ppo import PPO as PPO
+    from sb3_ext.algorithms.ppo import MaskablePPO as MaskablePPO
     from sb3_ext.algorithms.presets import BootstrappedDQN as BootstrappedDQN
     from sb3_ext.algorithms.presets import Rainbow as Rainbow
     from sb3_ext.algorithms.sac import SAC as SAC
@@ -62,7 +63,6 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `sb3-ext --help` does not wait for torch.
 _EXPORTS = {
-    "A2C": "stable_baselines3",
     "HerReplayBuffer": "stable_baselines3",
     "DQN": "sb3_ext.algorithms.dqn",
     "Rainbow": "sb3_ext.algorithms.presets",
@@ -72,7 +72,9 @@ _EXPORTS = {
     "DDPG": "sb3_ext.algorithms.td3",
     "TD3": "sb3_ext.algorithms.td3",
     "SAC": "sb3_ext.algorithms.sac",
+    "A2C": "sb3_ext.algorithms.a2c",
     "PPO": "sb3_ext.algorithms.ppo",
+    "MaskablePPO": "sb3_ext.algorithms.ppo",
     "make_multitask_env": "sb3_ext.envs.tasks",
     "TaskNormalize": "sb3_ext.envs.task_normalize",
     "WorkerVecEnv": "sb3_ext.processes.worker_env",

@@ -572,7 +572,7 @@ class SACOptions(ActorCriticOptions):
         return str(self.ent_coef).partition("_")[0] == "auto"
 
 
-# PPO
+# A2C, PPO and MaskablePPO
 
 _ppo_schedule = asserted_by_sb3()(_optional_schedule)
 
@@ -581,14 +581,10 @@ def _clip_range(key: str, spec: ScheduleSpec | None) -> Schedule | None:
     return None if spec == math.inf else _ppo_schedule(key, spec)
 
 
-class PPOOptions(Options):
-    """The options of `PPO`."""
+class OnPolicyOptions(Options):
+    """The options of `A2C`, which `PPO` and `MaskablePPO` have too."""
 
     learning_rate: Schedule | None = sb3_argument(_ppo_schedule)
-    clip_range: Schedule | None = sb3_argument(_clip_range)
-    clip_range_vf: Schedule | None = sb3_argument(_clip_range)
-    batch_size: SkipValidation[int] = sb3_argument()
-    normalize_advantage: SkipValidation[bool] = sb3_argument()
 
     actor_learning_rate: Schedule | None = option(
         None,
@@ -600,6 +596,20 @@ class PPOOptions(Options):
         None, "The same for the critic's own layers.", unset="`learning_rate`", build=_ppo_schedule
     )
     engine: Engine = _engine_option()
+
+
+class ProximalOptions(OnPolicyOptions):
+    """The options of `MaskablePPO`, which `PPO` has too."""
+
+    clip_range: Schedule | None = sb3_argument(_clip_range)
+    clip_range_vf: Schedule | None = sb3_argument(_clip_range)
+
+
+class PPOOptions(ProximalOptions):
+    """The options of `PPO`."""
+
+    batch_size: SkipValidation[int] = sb3_argument()
+    normalize_advantage: SkipValidation[bool] = sb3_argument()
 
     def _combine(self) -> None:
         if self.normalize_advantage and self.batch_size < 2:

@@ -81,10 +81,9 @@ class DivergenceGuard(StatelessCallback):
         name = self._good and non_finite_weights(self.model)
         if name and self._good:
             self.model.set_parameters(self._good)
+            return NonFiniteError(f"an update made the weights {name} non-finite")
         if isinstance(error, NonFiniteError):
             return error
-        if name:
-            return NonFiniteError(f"an update made the weights {name} non-finite")
         if isinstance(error, ValueError) and _is_from_an_invalid_distribution(error):
             return NonFiniteError("the policy's output is not finite")
         return None

@@ -1,10 +1,11 @@
-"""PPO's collector on the fused engine. On torch, PPO collects with SB3's own loop."""
+"""The collector of PPO, MaskablePPO and A2C on the fused engine. On torch, they collect with SB3's own loop."""
 
 from typing import Protocol
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -12,8 +13,8 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.collectors.callbacks import CallbackSchedule
-from sb3_ext.envs.lean import fast_step
 from sb3_ext.envs.observations import Info
+from sb3_ext.envs.stepping import Stepping
 from sb3_ext.learners.base import LearnerChoice
 from sb3_ext.learners.ppo import PPOLearner
 from sb3_ext.policies.prediction import as_batch
@@ -22,11 +23,13 @@ from sb3_ext.rules.overrides import is_replaced
 
 
 class OnPolicyModel(Protocol):
-    """The counters and hooks of SB3's on-policy algorithms that a rollout uses."""
+    """The settings, counters and hooks of SB3's on-policy algorithms that a rollout uses."""
 
     policy: ActorCriticPolicy
     action_space: spaces.Space
     gamma: float
+    use_sde: bool
+    sde_sample_freq: int
     num_timesteps: int
     _last_obs: np.ndarray
     _last_episode_starts: np.ndarray
@@ -39,74 +42,119 @@ class RolloutCollector:
 
     def __init__(self, model: OnPolicyModel, learners: LearnerChoice[PPOLearner]) -> None:
         self.model, self.learners = model, learners
+        self.start()
 
-    def collect(self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int) -> bool:
+    def start(self) -> None:
+        """Begin a call of `learn`."""
+        self._schedule: CallbackSchedule | None = None
+        self._stepping = Stepping()
+
+    def collect(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        rollout_buffer: RolloutBuffer,
+        n_rollout_steps: int,
+        use_masking: bool = False,
+    ) -> bool:
         """Fill the buffer, and say whether training goes on. Once a callback rules the fused engine out, torch acts."""
         model, learner, checks = self.model, self.learners.for_acting, self.learners.checks
-        model.policy.set_training_mode(False)
+        if model.policy.training:
+            model.policy.set_training_mode(False)
         rollout_buffer.reset()
+        if use_masking and not is_masking_supported(env):
+            raise ValueError("the env has no action_masks(): add it, as with ActionMasker, or pass use_masking=False")
+        if model.use_sde:
+            self._reset_noise(env)
         callback.on_rollout_start()
-        schedule, step_envs, space = CallbackSchedule(callback, checks), fast_step(env), model.action_space
-        is_discrete, box = isinstance(space, spaces.Discrete), space if isinstance(space, spaces.Box) else None
+        if self._schedule is None or checks.each_step:  # only a user's code brings another callback, or patches an env
+            self._schedule, self._step_envs = CallbackSchedule(callback, checks), self._stepping.of(env)
+        schedule, step_envs, action_masks = self._schedule, self._step_envs, None
+        is_discrete, is_box = (isinstance(model.action_space, kind) for kind in (spaces.Discrete, spaces.Box))
 
-        n_steps = 0
-        while n_steps < n_rollout_steps:
-            actions, step_values, step_log_probs = learner().act(model._last_obs, draws=True)
-            clipped_actions = actions if box is None else np.minimum(np.maximum(actions, box.low), box.high)
+        for n_steps in range(n_rollout_steps):
+            if model.use_sde and model.sde_sample_freq > 0 and n_steps % model.sde_sample_freq == 0:
+                self._reset_noise(env)
+            if use_masking:
+                action_masks = np.array(env.env_method("action_masks"))
+            actions, step_values, step_log_probs = learner().act(model._last_obs, True, action_masks)
+            clipped_actions = self._within_bounds(actions) if is_box else actions
             new_obs, rewards, dones, infos = step_envs(clipped_actions)
             model.num_timesteps += env.num_envs
             if model.num_timesteps >= schedule.due:
-                obs_tensor = obs_as_tensor(model._last_obs, model.policy.device)
+                obs_tensor = obs_as_tensor(model._last_obs, torch.device("cpu"))
                 values, log_probs = torch.from_numpy(step_values), torch.from_numpy(step_log_probs)
                 if not schedule.on_step(locals(), model):
                     return False
+                idx, done = env.num_envs - 1, dones[-1]  # as SB3's loop over the envs leaves them for the next step
 
             model._update_info_buffer(infos, dones)
             if is_discrete:
-                actions = actions.reshape(-1, 1)
+                actions = actions[:, None]
             for idx, info in enumerate(infos):
-                done = dones[idx]
-                if done and info.get("TimeLimit.truncated") and info.get("terminal_observation") is not None:
+                if info.get("TimeLimit.truncated") and dones[idx] and info.get("terminal_observation") is not None:
                     final = as_batch(model.policy, info["terminal_observation"])[0]
-                    terminal_obs = obs_as_tensor(final, model.policy.device)
-                    terminal_value = torch.from_numpy(learner().act(final)[1][0])
+                    terminal_obs = obs_as_tensor(final, torch.device("cpu"))
+                    terminal_value = torch.from_numpy(learner().values(final)[0])
                     rewards[idx] += model.gamma * terminal_value.item()
             step = model._last_obs, actions, rewards, model._last_episode_starts
             if checks.each_step and "add" in vars(rollout_buffer):
-                rollout_buffer.add(*step, values, log_probs)
+                masking = {"action_masks": action_masks} if use_masking else {}
+                rollout_buffer.add(*step, values, log_probs, **masking)  # type: ignore[arg-type]
             else:
-                _store(rollout_buffer, *step, step_values, step_log_probs)
+                _store(rollout_buffer, step, step_values, step_log_probs, action_masks)
             model._last_obs, model._last_episode_starts = new_obs, dones  # type: ignore[assignment]
-            n_steps += 1
 
-        values = torch.from_numpy(learner().act(model._last_obs)[1])
-        if is_replaced(rollout_buffer, "compute_returns_and_advantage"):
+        n_steps, values = n_rollout_steps, torch.from_numpy(last_values := learner().values(model._last_obs))
+        if checks.each_step and is_replaced(rollout_buffer, "compute_returns_and_advantage"):
             rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
         else:
-            _finish(rollout_buffer, values.numpy(), dones)
+            _finish(rollout_buffer, last_values, dones)
         callback.update_locals(locals() | {"self": model})
         callback.on_rollout_end()
         return True
 
+    @torch.no_grad()
+    def _reset_noise(self, env: VecEnv) -> None:
+        """Draw gSDE's matrices. They stay in the policy, where `predict` and a checkpoint find them."""
+        self.model.policy.reset_noise(env.num_envs)
 
-def _store(buffer: RolloutBuffer, *step: np.ndarray) -> None:
-    observations, actions, rewards, episode_starts, values, log_probs = step
-    row = buffer.pos
-    if isinstance(stored := buffer.observations, dict):
+    def _within_bounds(self, actions: np.ndarray) -> np.ndarray:
+        policy, space = self.model.policy, self.model.action_space
+        assert isinstance(space, spaces.Box)
+        if policy.squash_output:
+            return policy.unscale_action(actions)
+        return np.minimum(np.maximum(actions, space.low), space.high)
+
+
+def _store(
+    buffer: RolloutBuffer,
+    step: tuple[np.ndarray, ...],
+    values: np.ndarray,
+    log_probs: np.ndarray,
+    masks: np.ndarray | None,
+) -> None:
+    """Do what `buffer.add` does."""
+    observations, actions, rewards, episode_starts = step
+    row, stored = buffer.pos, buffer.observations
+    if isinstance(stored, dict):
         for key, part in stored.items():
             part[row] = observations[key].reshape(part.shape[1:])
     else:
         stored[row] = observations if observations.ndim > 1 else observations[:, None]
-    buffer.actions[row] = actions.reshape(len(actions), -1)
+    if masks is not None:
+        vars(buffer)["action_masks"][row] = masks.reshape(len(actions), -1)
+    buffer.actions[row] = actions if actions.ndim == 2 else actions.reshape(len(actions), -1)
     buffer.rewards[row], buffer.episode_starts[row] = rewards, episode_starts
-    buffer.values[row], buffer.log_probs[row] = values[:, 0], log_probs
-    buffer.pos += 1
+    buffer.values[row], buffer.log_probs[row] = values.T, log_probs
+    buffer.pos = row + 1
     buffer.full = buffer.pos == buffer.buffer_size
 
 
 def _finish(buffer: RolloutBuffer, last_values: np.ndarray, dones: np.ndarray) -> None:
-    values = np.vstack([buffer.values, last_values.T], dtype=np.float32)
-    episode_starts = np.vstack([buffer.episode_starts, dones], dtype=np.float32)
+    """Do what `buffer.compute_returns_and_advantage` does."""
+    values = np.concatenate([buffer.values, last_values.T], dtype=np.float32)
+    episode_starts = np.concatenate([buffer.episode_starts, [dones]], dtype=np.float32)
     gamma, gae_lambda = float(buffer.gamma), float(buffer.gae_lambda)
     buffer.advantages = estimate_advantages(buffer.rewards, values, episode_starts, gamma, gae_lambda)
     buffer.returns = buffer.advantages + buffer.values

@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
 
 ALGORITHMS = {
-    "a2c": "stable_baselines3:A2C",
+    "a2c": "sb3_ext:A2C",
     "ars": "sb3_contrib:ARS",
     "bootstrapped_dqn": "sb3_ext:BootstrappedDQN",
     "crossq": "sb3_contrib:CrossQ",
     "ddpg": "sb3_ext:DDPG",
     "dqn": "sb3_ext:DQN",
-    "maskable_ppo": "sb3_contrib:MaskablePPO",
+    "maskable_ppo": "sb3_ext:MaskablePPO",
     "multihead_dqn": "sb3_ext:MultiHeadDQN",
     "ppo": "sb3_ext:PPO",
     "ppo_lstm": "sb3_contrib:RecurrentPPO",

@@ -11,6 +11,7 @@ from operator import attrgetter, is_
 
 import numpy as np
 import torch
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -34,6 +35,11 @@ from sb3_ext.networks.layers import Dense, EnsembleLayerNorm
 
 _Layer = nn.Linear | Dense | nn.LayerNorm | EnsembleLayerNorm
 _ACTIVATIONS: dict[type, int] = {nn.ReLU: kernels.RELU, nn.Tanh: kernels.TANH}
+OPTIMIZERS: dict[type, int] = {
+    torch.optim.Adam: kernels.ADAM,
+    torch.optim.RMSprop: kernels.RMSPROP,
+    RMSpropTFLike: kernels.RMSPROP_TF,
+}
 _learns, _gradient = attrgetter("requires_grad"), attrgetter("grad")
 
 
@@ -42,7 +48,8 @@ class FusedNetwork:
 
     What the kernels cannot run raises `Unsupported`, here or in a `Graph`. The model is untouched until `take_over`.
 
-    :param optimizers: plain Adams, which between them train each parameter once
+    :param optimizers: between them, they train each parameter once
+    :param optimizer_kinds: the classes among `OPTIMIZERS` that they may have
     :param targets: networks of the same structure, which run the same operations with their own weights
     :param frozen: the names of submodules that do not learn
     :param owner: the policy that holds `module`, if that is not the policy itself
@@ -55,6 +62,7 @@ class FusedNetwork:
         module: nn.Module,
         optimizers: Sequence[Optimizer],
         *,
+        optimizer_kinds: Collection[type] = (torch.optim.Adam,),
         targets: Sequence[nn.Module] = (),
         frozen: Collection[str] = (),
         owner: nn.Module | None = None,
@@ -65,9 +73,8 @@ class FusedNetwork:
         check_modules(owner, known)
         require(all(_structure(target) == _structure(module) for target in targets), "a target unlike the network")
         prefixes = tuple(f"{name}." for name in frozen)
-        check_learning(
-            optimizers, [(name, p) for name, p in module.named_parameters() if not name.startswith(prefixes)]
-        )
+        learned = [(name, p) for name, p in module.named_parameters() if not name.startswith(prefixes)]
+        check_learning(optimizers, optimizer_kinds, learned)
         self._networks, self._owner, self._others = [module, *targets], owner, others
 
         self.noise = [[layer.noise for layer in _noisy_layers(network)] for network in self._networks]
@@ -300,7 +307,7 @@ class FlatLayout:
 
 
 class FlatAdam:
-    """Keeps a torch Adam's gradients, moments and steps in `state`, the arrays that `optimizer_step` works on."""
+    """Keeps a torch optimizer's gradients, moments and steps in `state`, the arrays that `optimizer_step` works on."""
 
     def __init__(self, optimizer: Optimizer, layout: FlatLayout, gradients: np.ndarray) -> None:
         self._optimizer, self._layout, self.gradients = optimizer, layout, gradients
@@ -314,6 +321,7 @@ class FlatAdam:
             groups=np.zeros(len(optimizer.param_groups), kernels.ADAM_GROUP),
             steps=np.zeros(len(grouped), np.float32),
             moments=aligned_zeros(2, layout.size),
+            rule=OPTIMIZERS[type(optimizer)],
         )
         self._settings: list[tuple[float, ...]] = []
         self._taken: object = None  # the optimizer's `state`, once it lives in our arrays
@@ -335,20 +343,26 @@ class FlatAdam:
         """Bring `state` up to date with the optimizer's settings, and with moments that were loaded or cleared."""
         if self._taken is not self._optimizer.state:
             self._take_over()
-        settings = [(g["lr"], *g["betas"], g["eps"], g["weight_decay"]) for g in self._optimizer.param_groups]
+        settings = [
+            (
+                g["lr"],
+                *(g["betas"] if self.state.rule == kernels.ADAM else (0, g["alpha"])),
+                g["eps"],
+                g["weight_decay"],
+            )
+            for g in self._optimizer.param_groups
+        ]
         if settings != self._settings:
             self._settings = [tuple(map(float, group)) for group in settings]
             self.state.groups[:] = self._settings
 
     def _take_over(self) -> None:
-        state = self._optimizer.state
+        state, rule = self._optimizer.state, self.state.rule
+        moments = {"exp_avg": 0, "exp_avg_sq": 1} if rule == kernels.ADAM else {"square_avg": 1}
         for index, parameter in enumerate(self._parameters):
-            views = {
-                "step": torch.from_numpy(self.state.steps[index : index + 1].reshape(())),
-                "exp_avg": self._layout.view(self.state.moments[0], parameter),
-                "exp_avg_sq": self._layout.view(self.state.moments[1], parameter),
-            }
-            stored = state[parameter]
+            views = {"step": torch.from_numpy(self.state.steps[index : index + 1].reshape(()))}
+            views |= {name: self._layout.view(self.state.moments[row], parameter) for name, row in moments.items()}
+            stored = state[parameter] or {"square_avg": rule == kernels.RMSPROP_TF}  # which starts from ones
             state[parameter] = {name: view.copy_(torch.as_tensor(stored.get(name, 0))) for name, view in views.items()}
             parameter.grad = self._gradients[index]
         self._taken, self._watch = state, Watch([state, *state.values()])

@@ -24,17 +24,19 @@ class Stepper:
 
     A gradient that is not finite never reaches the weights on a CPU, nor with Adam on a GPU, where it shows in the
     returned norm for the caller to check when it next waits for the device.
+
+    :param fuses_adam: switch to torch's single-kernel Adam, which rounds otherwise than the one that SB3 uses
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, what: str = "the loss") -> None:
-        self.optimizer, self._what = optimizer, what
+    def __init__(self, optimizer: torch.optim.Optimizer, what: str = "the loss", fuses_adam: bool = True) -> None:
+        self.optimizer, self._what, self._fuses_adam = optimizer, what, fuses_adam
         self._state: object = None
 
     def step(self, loss: Tensor, max_norm: float | None = None, max_value: float | None = None) -> Tensor:
         """Descend `loss`, clipped by `max_value` and then by `max_norm`. Returns the norm between the two clippings."""
         optimizer = self.optimizer
         if optimizer.state is not self._state:  # new, or replaced by load_state_dict
-            self._state, self._is_fused = optimizer.state, _use_fused_adam(optimizer)
+            self._state, self._is_fused = optimizer.state, self._fuses_adam and _use_fused_adam(optimizer)
             self._may_step_directly = self._is_fused and _has_adam_kernel()
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         for parameter in parameters:

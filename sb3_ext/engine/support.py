@@ -23,7 +23,7 @@ from sb3_ext.rules.overrides import own_classes, replaced_methods
 
 _CONTAINERS = (FlattenExtractor, CombinedExtractor, nn.Flatten, nn.Sequential, nn.ModuleList, nn.ModuleDict, Stack)
 PLAIN_LAYERS = (*_CONTAINERS, nn.Linear, Dense, nn.LayerNorm, EnsembleLayerNorm, nn.ReLU, nn.Tanh)
-UNUSUAL_ADAM_SETTINGS = ("amsgrad", "maximize", "differentiable", "decoupled_weight_decay")
+UNUSUAL_ADAM_SETTINGS = ("amsgrad", "maximize", "differentiable", "decoupled_weight_decay", "momentum", "centered")
 
 _OPTIMIZERS = import_module("torch.optim.optimizer")  # which is no attribute of its package
 _forward = attrgetter("forward")
@@ -89,14 +89,17 @@ def _only_flattens(extractor: nn.Module) -> bool:
 
 
 @_reading_torch_internals()
-def check_learning(optimizers: Iterable[Optimizer], named_parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
-    """Require that plain Adams train exactly these parameters, and no two of them the same one."""
+def check_learning(
+    optimizers: Iterable[Optimizer], kinds: Collection[type], named_parameters: Iterable[tuple[str, nn.Parameter]]
+) -> None:
+    """Require that plain optimizers of these `kinds` train exactly these parameters, and no two the same one."""
     trained: set[Tensor] = set()
     for optimizer in optimizers:
-        require(type(optimizer) is torch.optim.Adam, f"the optimizer {type(optimizer).__name__}")
+        kind = type(optimizer).__name__
+        require(type(optimizer) in kinds, f"the optimizer {kind}")
         require(not has_step_hooks(optimizer), "hooks on the optimizer")
         for setting in UNUSUAL_ADAM_SETTINGS:
-            require(not any(group.get(setting) for group in optimizer.param_groups), f"Adam's {setting}")
+            require(not any(group.get(setting) for group in optimizer.param_groups), f"{kind}'s {setting}")
         own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         require(trained.isdisjoint(own), "a parameter with two optimizers")
         trained |= own

@@ -1,116 +1,186 @@
-"""PPO on the fused engine: a `FusedNetwork` under the kernels of `kernels.ppo`."""
+"""PPO, MaskablePPO and A2C on the fused engine: a `FusedNetwork` under the kernels of `kernels.ppo`."""
 
 import math
 from collections.abc import Iterator
 from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
-from gymnasium import spaces
+from sb3_contrib.common.maskable import buffers as maskable_buffers
+from sb3_contrib.common.maskable import distributions as maskable
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy, MaskableMultiInputActorCriticPolicy
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.distributions import (
     CategoricalDistribution,
     DiagGaussianDistribution,
+    Distribution,
     MultiCategoricalDistribution,
+    StateDependentNoiseDistribution,
+    TanhBijector,
 )
 from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 
 from sb3_ext.engine.kernels import ppo
 from sb3_ext.engine.kernels.launch import APPLY, DIFFERENTIATE, PREPARE, Packed, count_shards, pack, run_update
-from sb3_ext.engine.network import FusedNetwork, Graph
+from sb3_ext.engine.network import OPTIMIZERS, FusedNetwork, Graph
 from sb3_ext.engine.optimizing import non_finite
 from sb3_ext.engine.support import check_methods, check_observations, require
-from sb3_ext.engine.workspace import Features, Workspace
-from sb3_ext.learners.ppo import Epoch, PPOLearner, PPOObjective, RankGroup, jointly_standardized
+from sb3_ext.engine.workspace import Block, Features, Workspace, aligned_zeros, record, round_up
+from sb3_ext.envs.observations import Observations
+from sb3_ext.learners.ppo import Choice, Epoch, PPOLearner, PPOObjective, RankGroup, jointly_standardized
 from sb3_ext.rules.randomness import global_generator
 
 _PLANS_KEPT = 8
 _ADVANTAGES = ppo.TABLE_ROWS.index("advantages") - len(ppo.TABLE_ROWS)  # a table's column, counted from its last
-_DISTRIBUTIONS = (CategoricalDistribution, MultiCategoricalDistribution, DiagGaussianDistribution)
+_MODULES = (
+    *(ActorCriticPolicy, MultiInputActorCriticPolicy, MaskableActorCriticPolicy, MaskableMultiInputActorCriticPolicy),
+    MlpExtractor,
+)
+_DISTRIBUTIONS = (
+    *(CategoricalDistribution, MultiCategoricalDistribution, DiagGaussianDistribution, StateDependentNoiseDistribution),
+    maskable.MaskableCategoricalDistribution,
+    maskable.MaskableMultiCategoricalDistribution,
+    maskable.MaskableBernoulliDistribution,
+)
+_BUFFERS = RolloutBuffer, DictRolloutBuffer
+_MASKABLE_BUFFERS = maskable_buffers.MaskableRolloutBuffer, maskable_buffers.MaskableDictRolloutBuffer
 
 
 class FusedPPOLearner(PPOLearner):
-    """Acts and learns for a PPO policy in compiled calls, or raises `Unsupported` with the model untouched."""
+    """Acts and learns for an on-policy model in compiled calls, or raises `Unsupported` with the model untouched."""
 
     engine = "fused"
 
     def __init__(self, policy: ActorCriticPolicy, buffer: RolloutBuffer) -> None:
         check_observations(policy.observation_space)
-        require(not policy.use_sde, "gSDE")
-        require(type(policy.action_dist) in _DISTRIBUTIONS, f"the {type(policy.action_dist).__name__}")
-        require(type(buffer) in (RolloutBuffer, DictRolloutBuffer), f"the custom {type(buffer).__name__}")
-        for part in (policy.action_dist, buffer):
-            check_methods(part, type(part).__name__)
-        known, others = (ActorCriticPolicy, MultiInputActorCriticPolicy, MlpExtractor), [policy.action_dist, buffer]
-        self._network = network = FusedNetwork(policy, [policy.optimizer], known=known, others=others)
         self._policy, self._distribution = policy, policy.action_dist
-        self._features, self._sizes = Features(policy.observation_space), _branch_sizes(policy.action_space)
+        self._has_masks = isinstance(self._distribution, maskable.MaskableDistribution)
+        require(type(self._distribution) in _DISTRIBUTIONS, f"the {type(self._distribution).__name__}")
+        require(
+            type(buffer) in (_MASKABLE_BUFFERS if self._has_masks else _BUFFERS), f"the custom {type(buffer).__name__}"
+        )
+        self._sde = _SDESettings.of(self._distribution)
+        others: list[object] = [self._distribution, buffer]
+        if self._sde:
+            require(not self._sde.learn_features, "gSDE that learns its features")
+            if (bijector := self._sde.bijector) is not None:
+                require(type(bijector) is TanhBijector, f"the {type(bijector).__name__}")
+                others.append(bijector)
+        for part in others:
+            check_methods(part, type(part).__name__)
+        network = FusedNetwork(policy, [policy.optimizer], optimizer_kinds=OPTIMIZERS, known=_MODULES, others=others)
+        self._network, self._features = network, Features(policy.observation_space)
         self._plan = lru_cache(_PLANS_KEPT)(partial(_Plan, policy, network, self._features.size))
-        self._plan(1, False)  # finds the layers that do not fit
+        self._sizes = self._plan(1, False).program.branch_sizes  # which also finds the layers that do not fit
         network.take_over()
         self._action_type = np.int64 if len(self._sizes) else np.float32
-        self._action_shape = (-1, *(policy.action_space.shape or ()))
 
     def can_act(self) -> bool:
-        return self._network.can_act() and self._policy.action_dist is self._distribution
+        return self._network.can_act() and self._has_same_distribution()
 
     def can_train(self) -> bool:
-        return self._network.can_train(self._policy.optimizer) and self._policy.action_dist is self._distribution
+        return self._network.can_train(self._policy.optimizer) and self._has_same_distribution()
+
+    def _has_same_distribution(self) -> bool:
+        distribution = self._policy.action_dist
+        return distribution is self._distribution and (not self._sde or _SDESettings.of(distribution) == self._sde)
 
     def is_reusable(self) -> bool:
         return self._network.classes.is_unchanged()
 
-    def act(self, observations: np.ndarray, draws: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def act(self, observations: Observations, draws: bool = False, masks: np.ndarray | None = None) -> Choice:
         features = self._features(observations)
-        plan = self._plan(len(features), False)
-        packed, (generator, lock) = plan.for_acting, global_generator()
-        with lock:
-            ppo.act(packed, generator, features, draws)
-        actions, values, log_probs = plan.results
-        return actions.astype(self._action_type).reshape(self._action_shape), values.copy(), log_probs.copy()
+        plan, (generator, lock) = self._plan(len(features), False), global_generator()
+        with lock:  # it also keeps other threads off the workspace
+            if masks is not None:
+                plan.masks.write(masks)
+            elif self._has_masks:
+                plan.masks.fill(1)
+            if self._sde and draws:
+                plan.draws.write(self._exploration_matrices(len(features)))
+            ppo.act(plan.for_acting, generator, features, draws)
+            return plan.actions.astype(self._action_type, "C"), plan.values.copy(), plan.log_probs.copy()
+
+    def _exploration_matrices(self, n_envs: int) -> np.ndarray:
+        """Give each env the matrix that SB3 would: its own where there is one for each, or else the common one."""
+        distribution = self._distribution
+        assert isinstance(distribution, StateDependentNoiseDistribution)
+        if n_envs > 1 and len(own := distribution.exploration_matrices.detach().numpy()) == n_envs:
+            return own
+        return distribution.exploration_mat.detach().numpy()[None].repeat(n_envs, axis=0)
 
     def epochs(
-        self, buffer: RolloutBuffer, batch_size: int, objective: PPOObjective, ranks: RankGroup | None = None
+        self, buffer: RolloutBuffer, batch_size: int | None, objective: PPOObjective, ranks: RankGroup | None = None
     ) -> Iterator[Epoch]:
         """The batches are those that SB3 would draw."""
         table, standardizes = self._table(buffer), objective.normalize_advantage
-        objective = objective._replace(normalize_advantage=standardizes and not ranks)  # the kernel sees only our part
-        settings = tuple(math.inf if value is None else value for value in objective)
+        if ranks:  # the kernel sees only our part of a batch
+            objective, advantages = objective._replace(normalize_advantage=False), table[:, _ADVANTAGES].copy()
+        settings = *(math.inf if value is None else value for value in objective), objective.clip_range is not None
         self._network.optimizers[0].sync()
-        size, advantages = batch_size or len(table), table[:, _ADVANTAGES].copy()
-        update = partial(_update_jointly, ranks) if ranks else _update
+        size, update = batch_size or len(table), partial(_update_jointly, ranks) if ranks else _update
         while True:
-            order, rows, stopped = np.random.permutation(len(table)), [], False
-            batches = [order[start : start + size] for start in range(0, len(table), size)]
+            order, measures, stopped = np.random.permutation(len(table)), [], False
             if ranks and standardizes:
-                parts = jointly_standardized([advantages[chosen] for chosen in batches], ranks)
-                table[order, _ADVANTAGES] = np.concatenate(parts)
-            for chosen in batches:
-                plan = self._plan(len(chosen), True)
+                parts = [advantages[order[start : start + size]] for start in range(0, len(table), size)]
+                table[order, _ADVANTAGES] = np.concatenate(jointly_standardized(parts, ranks))
+            for plan, batches in self._calls(order, size, one_by_one=ranks is not None):
                 plan.learning.settings[0] = settings
-                norm = update(plan, table, chosen)
-                rows.append(measures := plan.learning.measures[0].tolist())
-                if not math.isfinite(norm + measures[ppo.LOSS]):
-                    raise non_finite("the loss", measures[ppo.LOSS])
-                if stopped := objective.kl_limit is not None and measures[ppo.KL] > objective.kl_limit:
+                results = np.empty((len(batches), ppo.NORM + 1))
+                n_learned = update(plan, table, batches, results)
+                measures.append(results[: n_learned + 1, : ppo.NORM])
+                if stopped := n_learned < len(batches):
+                    loss, norm = results[n_learned, ppo.LOSS :].tolist()
+                    if not math.isfinite(loss + norm):
+                        raise non_finite("the loss", loss)
                     break
-            yield Epoch(np.array(rows), stopped)
+            yield Epoch(np.concatenate(measures), stopped)
+
+    def _calls(self, order: np.ndarray, size: int, one_by_one: bool) -> Iterator[tuple["_Plan", np.ndarray]]:
+        """Cut an epoch into batches. All of one size go in one call, unless threads or ranks must meet after each."""
+        whole = len(order) // size * size
+        for batches in (order[:whole].reshape(-1, size), order[None, whole:]):
+            if batches.size:
+                plan = self._plan(batches.shape[1], True)
+                for part in batches[:, None] if one_by_one or plan.n_shards > 1 else [batches]:
+                    yield plan, part
 
     def _table(self, buffer: RolloutBuffer) -> np.ndarray:
-        """Flatten the rollout into a row for each step, with the columns of `ppo.TABLE_ROWS`."""
+        """Flatten the rollout as SB3 does, into a row for each step with the columns of `ppo.TABLE_ROWS`."""
         assert buffer.full, "the rollout is not complete"
-        flat = np.asarray if buffer.generator_ready else buffer.swap_and_flatten
-        actions, *others = map(
-            flat, (buffer.actions, buffer.values, buffer.log_probs, buffer.advantages, buffer.returns)
-        )
-        stored = buffer.observations
-        observations = {key: flat(part) for key, part in stored.items()} if isinstance(stored, dict) else flat(stored)
-        wrong_shape = actions.shape[1:] != (len(self._sizes) or len(self._policy.log_std),)
-        if wrong_shape or (len(self._sizes) and ((actions < 0) | (actions >= self._sizes)).any()):
+        actions, n_axes = buffer.actions, 1 if buffer.generator_ready else 2  # SB3's `get` has flattened it, or not
+        wrong_shape = actions.shape[n_axes:] != (len(self._sizes) or self._policy.action_net.out_features,)
+        if wrong_shape or (len(self._sizes) and np.count_nonzero((actions < 0) | (actions >= self._sizes))):
             raise ValueError(f"an action in the rollout is out of bounds for {self._policy.action_space}")
-        columns = [self._features(observations), actions, *others]
-        table = np.concatenate([column.reshape(len(actions), -1) for column in columns], axis=1, dtype=np.float32)
-        return np.ascontiguousarray(table)
+        steps, stored = actions.shape[:n_axes], buffer.observations
+        if isinstance(stored, dict):
+            features = self._features({key: part.reshape(math.prod(steps), -1) for key, part in stored.items()})
+        else:
+            features = self._features(stored.reshape(math.prod(steps), -1))
+        masks = [vars(buffer)["action_masks"].reshape(*steps, self._sizes.sum())] if self._has_masks else []
+        columns = [features.reshape(*steps, -1), *masks, actions]
+        columns += [
+            one.reshape(*steps, 1) for one in (buffer.values, buffer.log_probs, buffer.advantages, buffer.returns)
+        ]
+        table = np.concatenate(columns, axis=-1, dtype=np.float32)
+        return np.ascontiguousarray(table.swapaxes(0, n_axes - 1)).reshape(len(features), -1)
+
+
+class _SDESettings(NamedTuple):
+    """What the kernels take from gSDE's distribution."""
+
+    full_std: bool
+    use_expln: bool
+    epsilon: float
+    learn_features: bool
+    bijector: TanhBijector | None
+
+    @classmethod
+    def of(cls, distribution: Distribution) -> "_SDESettings | None":
+        if not isinstance(distribution, StateDependentNoiseDistribution):
+            return None
+        return cls._make(map(vars(distribution).get, cls._fields))
 
 
 class _Plan:
@@ -119,55 +189,85 @@ class _Plan:
     def __init__(
         self, policy: ActorCriticPolicy, network: FusedNetwork, n_features: int, batch_size: int, learns: bool
     ) -> None:
-        sizes = _branch_sizes(policy.action_space)
-        n_outputs = int(sizes.sum()) if len(sizes) else len(policy.log_std)
-        require(policy.action_net.out_features == n_outputs, "an action layer of another size")
+        sizes, action_shape = _branch_sizes(policy.action_dist), policy.action_space.shape or ()
+        n_actions = math.prod(action_shape)
+        n_outputs = int(sizes.sum()) if len(sizes) else n_actions
+        fits = policy.action_net.out_features == n_outputs and len(sizes) in (0, n_actions)
+        require(fits, "an action layer of another size")
         self.n_shards = count_shards(batch_size, network.layout.size) if learns else 1
-        space, n_draws = Workspace(batch_size, n_shards=self.n_shards), len(sizes) or n_outputs
-        n_rows = dict.fromkeys(ppo.TABLE_ROWS, 1) | {"inputs": n_features, "actions": n_draws}
-        n_rows |= {"weights": 1, "outputs": n_outputs, "values": 1, "probabilities": n_outputs, "draws": n_draws}
+        space = Workspace(batch_size, n_shards=self.n_shards)
+        n_masks = n_outputs if isinstance(policy.action_dist, maskable.MaskableDistribution) else 0
+        n_rows = dict.fromkeys(ppo.TABLE_ROWS, 1) | {"inputs": n_features, "masks": n_masks, "actions": n_actions}
+        n_rows |= {"weights": 1, "outputs": n_outputs, "values": 1, "probabilities": n_outputs, "draws": n_actions}
         blocks, graph, towers = space.blocks(n_rows), Graph(network, space), policy.mlp_extractor
-        graph.add([*towers.policy_net, policy.action_net], [blocks["inputs"]], [blocks["outputs"]])
+        latent = graph.add(towers.policy_net, [blocks["inputs"]])
+        graph.add([policy.action_net], latent, [blocks["outputs"]])
         graph.add([*towers.value_net, policy.value_net], [blocks["inputs"]], [blocks["values"]])
+        sde = _state_dependent_noise(policy, space, latent[0], n_actions)
+        require(sde or len(sizes) or policy.log_std.shape == (n_actions,), "a log_std of another size")
+        if sde and not learns:
+            blocks["draws"] = space.block(latent[0].n_rows * n_actions)
         operations = graph.table()
         space.allocate()
 
         log_std = 0 if len(sizes) else network.layout.start(policy.log_std)
         layout = space.layout(ppo.PPO_LAYOUT, blocks, n_outputs=n_outputs, log_std=log_std)
-        self.program = ppo.PPOProgram(layout, operations, sizes, network.parameters, space.values)
-        shapes = (batch_size, n_draws), (batch_size, 1), (batch_size,)
-        self.results = tuple(np.zeros(shape, np.float32) for shape in shapes)  # of acting
-        self._adam = network.optimizers[0].state
+        self.program = ppo.PPOProgram(layout, operations, sizes, sde, network.parameters, space.values)
+        self._optimizer = network.optimizers[0].state
         if learns:
             space.view(blocks["weights"]).fill(1 / batch_size)
-            settings, measures = np.zeros(1, ppo.SETTINGS), np.zeros((self.n_shards, 6))
+            settings, measures = np.zeros(1, ppo.SETTINGS), np.zeros((self.n_shards, ppo.LOSS))
             self.learning = ppo.PPOLearning(settings, network.gradients(space, operations), measures)
+        else:
+            self.masks, self.draws = space.view(blocks["masks"]), space.view(blocks["draws"])
+            actions, self.values, log_probs = (
+                space.columns(blocks[name])[0, :batch_size, 0] for name in ("actions", "values", "old_log_probs")
+            )
+            self.actions, self.log_probs = actions.reshape(batch_size, *action_shape), log_probs[:, 0]  # still views
 
     @cached_property
     def for_acting(self) -> Packed:
-        return pack((self.program, self.results))
+        return pack(self.program)
 
     @cached_property
     def for_update(self) -> Packed:
-        return pack((self.program, self.learning, self._adam))
+        return pack((self.program, self.learning, self._optimizer))
 
 
-def _update(plan: _Plan, table: np.ndarray, chosen: np.ndarray) -> float:
-    return run_update(ppo.update, plan.n_shards, plan.for_update, table, chosen)
+def _state_dependent_noise(
+    policy: ActorCriticPolicy, space: Workspace, latent: Block, n_actions: int
+) -> ppo.StateDependentNoise | None:
+    """Reserve gSDE's rows and describe it to the kernels, if the policy uses it."""
+    if (settings := _SDESettings.of(policy.action_dist)) is None:
+        return None
+    n_stds, bijector = n_actions if settings.full_std else 1, settings.bijector
+    require(policy.log_std.shape == (latent.n_rows, n_stds), "a log_std of another size")
+    fields: dict[str, float] = {name: space.block(n_actions).row for name in ("variances", "residuals")}
+    fields |= {"latent": latent.row, "n_latent": latent.n_rows, "n_stds": n_stds}
+    fields |= {"use_expln": settings.use_expln, "epsilon": settings.epsilon}
+    fields |= {"squashes": True, "squash_epsilon": bijector.epsilon} if bijector else {}
+    squares = aligned_zeros(space.n_shards, 2, round_up(policy.log_std.numel()))
+    return ppo.StateDependentNoise(record(ppo.SDE_LAYOUT, **fields), squares)
 
 
-def _update_jointly(ranks: RankGroup, plan: _Plan, table: np.ndarray, chosen: np.ndarray) -> float:
+def _update(plan: _Plan, *arrays: np.ndarray) -> int:
+    return run_update(ppo.update, plan.n_shards, plan.for_update, *arrays)
+
+
+def _update_jointly(ranks: RankGroup, plan: _Plan, *arrays: np.ndarray) -> int:
     """Pause the kernel before its last stage, which adds up the shards, and put the ranks' mean in the first."""
-    run_update(ppo.update, plan.n_shards, plan.for_update, table, chosen, stages=PREPARE | DIFFERENTIATE)
+    run_update(ppo.update, plan.n_shards, plan.for_update, *arrays, stages=PREPARE | DIFFERENTIATE)
     gradients, measures = plan.learning.gradients.weights, plan.learning.measures
     joint = ranks.average(np.concatenate([gradients.sum(axis=0), measures.sum(axis=0)], dtype=np.float32))
     gradients[0], measures[0] = np.split(joint, [gradients.shape[1]])
     gradients[1:], measures[1:] = 0, 0
-    return run_update(ppo.update, plan.n_shards, plan.for_update, table, chosen, stages=APPLY)
+    return run_update(ppo.update, plan.n_shards, plan.for_update, *arrays, stages=APPLY)
 
 
-def _branch_sizes(space: spaces.Space) -> np.ndarray:
-    """Count the choices in each branch of a discrete space. A continuous one has no branches."""
-    if isinstance(space, spaces.MultiDiscrete):
-        return np.array(space.nvec, np.int64)
-    return np.array([space.n] if isinstance(space, spaces.Discrete) else [], np.int64)
+def _branch_sizes(distribution: Distribution) -> np.ndarray:
+    """Count the choices in each branch of a discrete distribution. A continuous one has no branches."""
+    if isinstance(distribution, MultiCategoricalDistribution | maskable.MaskableMultiCategoricalDistribution):
+        return np.array(distribution.action_dims, np.int64)
+    if isinstance(distribution, CategoricalDistribution | maskable.MaskableCategoricalDistribution):
+        return np.array([distribution.action_dim], np.int64)
+    return np.zeros(0, np.int64)

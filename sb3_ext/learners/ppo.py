@@ -1,4 +1,4 @@
-"""The learner of PPO, and its update in torch: the definition that the fused engine is tested against."""
+"""The learner of PPO, MaskablePPO and A2C, and its update in torch, which the fused engine is tested against."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -10,17 +10,19 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 
-from sb3_ext.engine.optimizing import Stepper
+from sb3_ext.engine.optimizing import Stepper, non_finite
+from sb3_ext.envs.observations import Observations
 from sb3_ext.learners.base import Learner
-from sb3_ext.rules.losses import approximate_kl, clipped_surrogate_loss, standardized, value_loss
+from sb3_ext.rules.losses import approximate_kl, clipped_surrogate_loss, policy_gradient_loss, standardized, value_loss
 
 MEASURES = ("policy_gradient_loss", "value_loss", "entropy_loss", "approx_kl", "clip_fraction", "loss")
+Choice = tuple[np.ndarray, np.ndarray, np.ndarray]  # actions; values as [envs, 1]; log-probabilities
 
 
 class PPOObjective(NamedTuple):
     """The settings of an update, which a schedule or a callback may change from one to the next."""
 
-    clip_range: float
+    clip_range: float | None  # None for A2C, whose loss has no ratio of probabilities
     clip_range_vf: float | None
     ent_coef: float
     vf_coef: float
@@ -58,35 +60,43 @@ def jointly_standardized(batches: Sequence[np.ndarray], ranks: RankGroup) -> lis
 class PPOLearner(Learner):
     """Acts for an actor-critic policy, and updates it on a rollout."""
 
-    def act(self, observations: np.ndarray, draws: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return actions, values and log-probabilities. Without `draws`, only the values mean anything."""
+    def act(self, observations: Observations, draws: bool = False, masks: np.ndarray | None = None) -> Choice:
+        """Choose actions among those that `masks` allow: at random with `draws`, and otherwise the likeliest."""
         raise NotImplementedError
 
+    def values(self, observations: Observations) -> np.ndarray:
+        """Return the critic's values, as [envs, 1]."""
+        return self.act(observations)[1]
+
     def epochs(
-        self, buffer: RolloutBuffer, batch_size: int, objective: PPOObjective, ranks: RankGroup | None = None
+        self, buffer: RolloutBuffer, batch_size: int | None, objective: PPOObjective, ranks: RankGroup | None = None
     ) -> Iterator[Epoch]:
         """Make one pass over the buffer for each item that is taken. Each batch is joined with the other `ranks`'."""
         raise NotImplementedError
 
 
 class TorchPPOLearner(PPOLearner):
-    """PPO's update (Schulman et al., 2017), on any policy and device."""
+    """The updates of PPO (Schulman et al., 2017) and A2C (Mnih et al., 2016), on any policy and device."""
 
-    def __init__(self, policy: ActorCriticPolicy) -> None:
-        self._policy, self._stepper = policy, Stepper(policy.optimizer)
+    def __init__(self, policy: ActorCriticPolicy, fuses_adam: bool) -> None:
+        self._policy, self._stepper = policy, Stepper(policy.optimizer, fuses_adam=fuses_adam)
 
     def can_train(self) -> bool:
         return self._policy.optimizer is self._stepper.optimizer
 
     @torch.no_grad()
-    def act(self, observations: np.ndarray, draws: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        inputs = self._policy.obs_to_tensor(observations)[0]
-        outputs = self._policy(inputs) if draws else [self._policy.predict_values(inputs)] * 3
+    def act(self, observations: Observations, draws: bool = False, masks: np.ndarray | None = None) -> Choice:
+        inputs, masking = self._policy.obs_to_tensor(observations)[0], {} if masks is None else {"action_masks": masks}
+        outputs = self._policy(inputs, **masking) if draws else self._policy(inputs, deterministic=True, **masking)
         actions, values, log_probs = (tensor.cpu().numpy() for tensor in outputs)
         return actions, values, log_probs
 
+    @torch.no_grad()
+    def values(self, observations: Observations) -> np.ndarray:
+        return self._policy.predict_values(self._policy.obs_to_tensor(observations)[0]).cpu().numpy()
+
     def epochs(
-        self, buffer: RolloutBuffer, batch_size: int, objective: PPOObjective, ranks: RankGroup | None = None
+        self, buffer: RolloutBuffer, batch_size: int | None, objective: PPOObjective, ranks: RankGroup | None = None
     ) -> Iterator[Epoch]:
         self._policy.set_training_mode(True)
         while True:
@@ -98,7 +108,10 @@ class TorchPPOLearner(PPOLearner):
                 if stopped := objective.kl_limit is not None and bool(kl > objective.kl_limit):
                     break
                 measures[-1] += 0 * self._stepper.step(loss, objective.max_grad_norm)  # NaN if the step was skipped
-            yield Epoch(torch.stack(rows).cpu().numpy(), stopped)
+            epoch = Epoch(torch.stack(rows).cpu().numpy(), stopped)
+            if not np.isfinite(epoch.measures[:, -1]).all():
+                raise non_finite("the loss", float(epoch.measures[:, -1].sum()))
+            yield epoch
 
     def _joint_loss(
         self, batch: RolloutBufferSamples, objective: PPOObjective, ranks: RankGroup
@@ -124,16 +137,21 @@ class TorchPPOLearner(PPOLearner):
     def _loss(self, batch: RolloutBufferSamples, objective: PPOObjective) -> tuple[torch.Tensor, torch.Tensor]:
         is_discrete = isinstance(self._policy.action_space, spaces.Discrete)
         actions = batch.actions.long().flatten() if is_discrete else batch.actions
-        values, log_probs, entropies = self._policy.evaluate_actions(batch.observations, actions)
+        masking = {} if (masks := getattr(batch, "action_masks", None)) is None else {"action_masks": masks}
+        values, log_probs, entropies = self._policy.evaluate_actions(batch.observations, actions, **masking)
         standardizes = objective.normalize_advantage and len(batch.advantages) > 1
         advantages = standardized(batch.advantages) if standardizes else batch.advantages
-        log_ratios = log_probs - batch.old_log_prob
-        ratios = log_ratios.exp()
 
-        of_policy = clipped_surrogate_loss(ratios, advantages, objective.clip_range)
+        if objective.clip_range is None:
+            of_policy = policy_gradient_loss(log_probs, advantages)
+            kl = clipped = of_policy.new_zeros(())
+        else:
+            log_ratios = log_probs - batch.old_log_prob
+            ratios = log_ratios.exp()
+            of_policy = clipped_surrogate_loss(ratios, advantages, objective.clip_range)
+            with torch.no_grad():
+                kl, clipped = approximate_kl(log_ratios), ((ratios - 1).abs() > objective.clip_range).float().mean()
         of_values = value_loss(values.flatten(), batch.old_values, batch.returns, objective.clip_range_vf)
         of_entropy = log_probs.mean() if entropies is None else -entropies.mean()
         loss = of_policy + objective.ent_coef * of_entropy + objective.vf_coef * of_values
-        with torch.no_grad():
-            clipped = ((ratios - 1).abs() > objective.clip_range).float().mean()
-            return loss, torch.stack([of_policy, of_values, of_entropy, approximate_kl(log_ratios), clipped, loss])
+        return loss, torch.stack([of_policy, of_values, of_entropy, kl, clipped, loss]).detach()

@@ -83,12 +83,17 @@ def ent_coef_loss(log_ent_coef: Tensor, log_probabilities: Tensor, target_entrop
     return -(log_ent_coef * (log_probabilities.detach() + target_entropy)).mean()
 
 
-# PPO (Schulman et al., 2017). Every tensor is [B].
+# A2C and PPO (Schulman et al., 2017). Every tensor is [B].
 
 
 def standardized(advantages: Tensor) -> Tensor:
     """Shift and scale a batch of advantages to mean 0 and deviation 1."""
     return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+
+def policy_gradient_loss(log_probs: Tensor, advantages: Tensor) -> Tensor:
+    """The policy loss of A2C (Mnih et al., 2016)."""
+    return -(advantages * log_probs).mean()
 
 
 def clipped_surrogate_loss(ratios: Tensor, advantages: Tensor, clip_range: float) -> Tensor:

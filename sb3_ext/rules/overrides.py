@@ -6,7 +6,9 @@ from types import FunctionType
 from torch import nn
 
 # The last three are where decorators' wrappers live.
-_STOCK_PACKAGES = frozenset({"sb3_ext", "stable_baselines3", "torch", "contextlib", "typing_extensions", "warnings"})
+_STOCK_PACKAGES = frozenset(
+    {"sb3_ext", "stable_baselines3", "sb3_contrib", "torch", "contextlib", "typing_extensions", "warnings"}
+)
 
 
 def is_replaced(holder: object, name: str) -> bool:

@@ -47,9 +47,18 @@ def _upgrade_format_1(sections: State) -> None:
     # The envs had the tasks in turn.
     identity["task of each env"] = [env % n_tasks for env in range(identity["number of envs"])] if n_tasks > 1 else None
     sections["model"] = _take_model_fields(attributes, explorer) if "sb3_ext_format" in attributes else None
+    if "gae_lambda" in attributes:  # on-policy
+        sections["model"] = {"predates_engine": _had_only_torch(sections)}
     wrappers = [wrapper for episode in sections["envs"] or () for wrapper in episode.get("wrappers", ())]
     for part in (*wrappers, *sections["others"].values()):
         _name_fields(part)
+
+
+def _had_only_torch(sections: State) -> bool:
+    """Whether an on-policy model has a part that only today's engine runs. A2C and MaskablePPO were SB3's classes."""
+    attributes, is_dict = sections["attributes"]["values"], sections["identity"]["observation shape"] is None
+    groups = sections["parameters"].get("policy.optimizer", {}).get("param_groups", ())
+    return "sb3_ext_format" not in attributes or attributes["use_sde"] or is_dict or any("alpha" in g for g in groups)
 
 
 def _take_model_fields(attributes: State, explorer: State | None) -> State:

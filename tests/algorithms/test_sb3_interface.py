@@ -56,7 +56,10 @@ ON_POLICY = {"n_steps": 4, "batch_size": 4, "n_epochs": 1}
 
 def build(library, name, env=None, **options):
     env = env or noise_env(actions=spaces.Box(-1, 1, (2,)) if name in ("SAC", "TD3") else None)
-    defaults = (ON_POLICY if name == "PPO" else OFF_POLICY) | {"policy_kwargs": {"net_arch": [4]}, "seed": 0}
+    defaults = {"PPO": ON_POLICY, "A2C": {"n_steps": 4}}.get(name, OFF_POLICY) | {
+        "policy_kwargs": {"net_arch": [4]},
+        "seed": 0,
+    }
     model = getattr(library, name)("MlpPolicy", env, device="cpu", **defaults | options)
     model.set_logger(Logger(None, []))
     return model
@@ -70,7 +73,7 @@ def error_of(function):
     return None
 
 
-@pytest.mark.parametrize("name", ["DQN", "PPO", "SAC", "TD3"])
+@pytest.mark.parametrize("name", ["DQN", "PPO", "A2C", "SAC", "TD3"])
 def test_an_edge_value_trains_where_sb3_trains_and_is_refused_with_sb3s_error(name):
     differences = []
     for argument in EDGES.keys() & inspect.signature(getattr(sb3, name)).parameters.keys():
@@ -209,7 +212,7 @@ def test_misuse_raises_sb3s_error(name):
             misuse(ours)
 
 
-@pytest.mark.parametrize("name", ["DQN", "PPO"])
+@pytest.mark.parametrize("name", ["DQN", "PPO", "A2C"])
 def test_a_callback_sees_each_of_sb3s_locals_with_its_type_and_shape(name):
     def locals_of(library):
         def note(callback):
@@ -222,7 +225,7 @@ def test_a_callback_sees_each_of_sb3s_locals_with_its_type_and_shape(name):
 
         seen, callback = [], OnStep(note)
         callback._on_rollout_end = lambda: note(callback)
-        options = {"n_steps": 32} if name == "PPO" else {"train_freq": 32}
+        options = {"train_freq": 32} if name == "DQN" else {"n_steps": 32}
         build(library, name, noise_env(2), **options).learn(64, callback)
         return seen
 

@@ -16,6 +16,7 @@ from sb3_ext.errors import OptionError
 from tests.toys import SMALL, VECTOR, OnStep, assert_same_weights, noise_env
 
 IMAGE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
+CENTERED = {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": {"centered": True}}
 
 
 class Cubic(sb3_ext.Loss):
@@ -46,7 +47,7 @@ def ppo(actions=None, **options):
         (dqn, {"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}}, "Adam's amsgrad"),
         (dqn, {"loss": f"{__name__}.Cubic"}, "the loss Cubic"),
         (dqn, {"algorithm": OwnTraining}, "the overridden method train"),
-        (ppo, {"actions": spaces.Box(-1, 1, (1,)), "use_sde": True}, "gSDE"),
+        (ppo, {"policy_kwargs": CENTERED}, "RMSprop's centered"),
         (ppo, {"actions": spaces.MultiBinary(2)}, "the BernoulliDistribution"),
     ],
 )

@@ -1,19 +1,34 @@
-"""Both PPO engines against SB3."""
+"""PPO, MaskablePPO and A2C on both engines, against SB3 and sb3-contrib."""
 
+import contextlib
 import copy
 
 import numpy as np
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_ext
 from sb3_ext.errors import NonFiniteError
-from tests.toys import DEVICES, PARTS, VECTOR, OnStep, assert_same_weights, noise_env, policy_for, weights
+from tests.toys import (
+    DEVICES,
+    PARTS,
+    VECTOR,
+    Masked,
+    Noise,
+    OnStep,
+    assert_same_weights,
+    noise_env,
+    policy_for,
+    weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch", "ignore:You are trying to run PPO")
 ACTIONS = [spaces.Discrete(3), spaces.MultiDiscrete([2, 4]), spaces.Box(-1, 1, (2,))]
@@ -39,12 +54,36 @@ OPTIONS = st.fixed_dictionaries(
         ),
     }
 )
+SDE = st.fixed_dictionaries(
+    dict.fromkeys(("full_std", "use_expln", "squash_output"), st.booleans())
+    | {"log_std_init": st.sampled_from([-2.5, -1.5, 0.1])}
+)
+OPTIMIZERS = st.fixed_dictionaries(
+    {
+        "optimizer_class": st.sampled_from([torch.optim.RMSprop, RMSpropTFLike, torch.optim.Adam]),
+        # These divide by the gradient's size, so with a tiny epsilon a mere rounding error takes a full step.
+        "optimizer_kwargs": st.fixed_dictionaries({"eps": st.just(1e-3), "weight_decay": st.sampled_from([0, 0.1])}),
+    }
+)
+THEIRS = {"PPO": sb3.PPO, "A2C": sb3.A2C, "MaskablePPO": sb3_contrib.MaskablePPO}
+ONLY_PPOS = ("batch_size", "n_epochs", "clip_range", "clip_range_vf", "target_kl")
 
 
-def assert_updates_as_sb3(engine, options, **env):
-    options, policy = SHORT | options, policy_for(noise_env(**env))
-    theirs = sb3.PPO(policy, noise_env(2, **env), **copy.deepcopy(options)).learn(32)
-    ours = sb3_ext.PPO(policy, noise_env(2, **env), engine=engine, **options).learn(0)
+def build(name, engine, options=None, n_envs=2, **env):
+    """Our model on that engine, or without one the original."""
+    options = {k: v for k, v in copy.deepcopy(SHORT | (options or {})).items() if name != "A2C" or k not in ONLY_PPOS}
+    venv = noise_env(n_envs, **{"env": Masked if name == "MaskablePPO" else Noise} | env)
+    if engine is None:
+        return THEIRS[name](policy_for(venv), venv, **options)
+    return getattr(sb3_ext, name)(policy_for(venv), venv, engine=engine, **options)
+
+
+def with_policy(options, **more):
+    return options | {"policy_kwargs": options.get("policy_kwargs", {}) | more}
+
+
+def assert_updates_as_sb3(engine, options, name="PPO", **env):
+    theirs, ours = build(name, None, options, **env).learn(32), build(name, engine, options, **env).learn(0)
     ours.set_parameters(copy.deepcopy(theirs.get_parameters()))
     ours.rollout_buffer, ours._n_updates = theirs.rollout_buffer, theirs._n_updates
     for model in (ours, theirs):
@@ -63,6 +102,65 @@ def test_fused_losses_gradients_and_weights_are_sb3s(options, actions, observati
     assert_updates_as_sb3("fused", options, actions=actions, observations=observations)
 
 
+@settings(max_examples=30)
+@given(OPTIONS, OPTIMIZERS, st.sampled_from(ACTIONS), st.sampled_from([VECTOR, PARTS]))
+def test_so_are_those_of_a2c(options, optimizer, actions, observations):
+    assert_updates_as_sb3("fused", with_policy(options, **optimizer), "A2C", actions=actions, observations=observations)
+
+
+class RandomlyMasked(Noise):
+    """Allows any set of actions, and so at times none in a branch."""
+
+    def action_masks(self):
+        space = self.action_space
+        return (
+            self.np_random.random(2 * space.n if isinstance(space, spaces.MultiBinary) else spaces.flatdim(space)) < 0.7
+        )
+
+
+@settings(max_examples=25)
+@given(OPTIONS, st.sampled_from([*ACTIONS[:2], spaces.MultiBinary(2)]), st.sampled_from([VECTOR, PARTS]))
+def test_so_are_those_of_maskable_ppo(options, actions, observations):
+    del options["policy_kwargs"]["log_std_init"]
+    options["normalize_advantage"] &= 32 % options["batch_size"] != 1  # for which sb3-contrib gives NaN
+    env = {"env": RandomlyMasked, "actions": actions, "observations": observations}
+    assert_updates_as_sb3("fused", options, "MaskablePPO", **env)
+
+
+@settings(max_examples=30)
+@given(OPTIONS, SDE, st.sampled_from(["PPO", "A2C"]), st.integers(1, 3))
+def test_so_are_those_of_gsde(options, sde, name, n_axes):
+    # Where every ReLU is off, the variance is a mere epsilon, which magnifies rounding a thousandfold.
+    options = with_policy(options, **sde, activation_fn=torch.nn.Tanh) | {"use_sde": True}
+    assert_updates_as_sb3("fused", options, name, actions=spaces.Box(-2, 2, (n_axes,)))
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.RMSprop, RMSpropTFLike])
+def test_rmsprop_starts_as_on_torch_and_continues_under_the_other_engine(optimizer, tmp_path):
+    options = with_policy({}, optimizer_class=optimizer, optimizer_kwargs={"eps": 1e-3, "alpha": 0.9})
+    rollout, models = build("A2C", "torch").learn(32).rollout_buffer, []
+    for first, second in [("torch", "torch"), ("fused", "torch"), ("torch", "fused")]:
+        (model := build("A2C", first, options).learn(0)).rollout_buffer = rollout
+        model.train()
+        model.save(tmp_path / "model")
+        models.append(sb3_ext.A2C.load(tmp_path / "model", model.env, "cpu", engine=second).learn(0))
+        models[-1].rollout_buffer = rollout
+        models[-1].train()
+        assert_same_weights(models[0], models[-1], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "actions"),
+    [
+        ("A2C", {"ent_coef": 0.1}, ACTIONS[0]),
+        ("A2C", {"use_sde": True, "use_rms_prop": False, "normalize_advantage": True}, ACTIONS[2]),
+        ("MaskablePPO", {"ent_coef": 0.1, "batch_size": None}, ACTIONS[1]),
+    ],
+)
+def test_on_torch_a2c_and_maskable_ppo_train_to_the_bits_of_the_originals(name, options, actions):
+    assert_same_weights(*(build(name, engine, options, actions=actions).learn(128) for engine in (None, "torch")))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("actions", [*ACTIONS, spaces.MultiBinary(2)])
 @pytest.mark.parametrize("options", [{}, {"clip_range_vf": 0.003, "ent_coef": 0.3, "target_kl": 1e-6, "batch_size": 5}])
@@ -73,6 +171,78 @@ def test_the_torch_path_is_sb3s(options, actions, device):
 def test_a_batch_in_shards():
     options = {"n_steps": 64, "batch_size": 128, "n_epochs": 1, "policy_kwargs": {"net_arch": [256, 256]}}
     assert_updates_as_sb3("fused", options, actions=ACTIONS[2])
+
+
+def test_gsde_in_shards_gives_the_same_bits_on_any_number_of_threads():
+    options = {"n_steps": 64, "batch_size": 128, "use_sde": True, "policy_kwargs": {"net_arch": [256, 256]}}
+    assert_updates_as_sb3("fused", options | {"n_epochs": 1}, actions=ACTIONS[2])
+    models, before = [], torch.get_num_threads()
+    try:
+        for n_threads in (1, 2):
+            model = build("PPO", "fused", options, actions=ACTIONS[2])
+            torch.set_num_threads(n_threads)
+            models.append(model.learn(128))
+            torch.set_num_threads(before)  # for the next initialisation
+    finally:
+        torch.set_num_threads(before)
+    assert_same_weights(*models)
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+@pytest.mark.parametrize("squashes", [False, True])
+def test_gsde_explores_as_sb3_does(n_envs, squashes):
+    def rollout(engine):
+        options = {"use_sde": True, "sde_sample_freq": 5, "learning_rate": 0}
+        options, sent = with_policy(options, squash_output=squashes, log_std_init=-2), []
+        model = build("A2C", engine, options, n_envs, actions=spaces.Box(-1, 3, (2,)))
+        model.learn(16 * n_envs, OnStep(lambda callback: sent.append(callback.locals["clipped_actions"])))
+        (batch,) = model.rollout_buffer.get()
+        order = batch.returns.argsort()
+        return np.array(sent), [part[order] for part in batch]
+
+    torch.testing.assert_close(rollout("fused"), rollout(None), atol=1e-5, rtol=1e-4)
+
+
+def test_a_change_to_gsdes_settings_takes_effect():
+    model = build("A2C", "auto", {"use_sde": True}, actions=ACTIONS[2])
+    model.policy.action_dist.learn_features = True
+    assert model.active_engine == "torch"
+
+
+@pytest.mark.parametrize("actions", ACTIONS[:2])
+def test_a_masked_rollout_has_only_legal_actions_and_their_probabilities(actions):
+    model = build("MaskablePPO", "fused", {"learning_rate": 0}, actions=actions).learn(64)  # `Masked` checks them
+    (batch,) = model.rollout_buffer.get()
+    assert not batch.action_masks.all()
+    _, log_probs, _ = model.policy.evaluate_actions(batch.observations, batch.actions.squeeze(), batch.action_masks)
+    torch.testing.assert_close(log_probs, batch.old_log_prob)
+
+
+@pytest.mark.parametrize("engine", ["torch", "fused"])
+def test_an_env_without_masks_needs_masking_turned_off(engine):
+    model = build("MaskablePPO", engine, env=Noise)
+    with pytest.raises(ValueError, match="ActionMasker"):
+        model.learn(32)
+    assert model.learn(32, use_masking=False).rollout_buffer.action_masks.all()
+
+
+def test_masks_still_hold_when_a_hook_moves_a_rollout_to_torch():
+    model = build("MaskablePPO", "auto")
+    hook = OnStep(lambda c: c.n_calls == 2 and model.policy.action_net.register_forward_hook(lambda *_: None))
+    assert model.learn(32, hook).active_engine == "torch"
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("A2C", {"use_sde": True, "sde_sample_freq": 3}), ("PPO", {"use_sde": True})]
+)
+def test_gsde_resumes_bit_for_bit(name, options, tmp_path):
+    def train(folder, *callbacks):
+        model = build(name, "fused", options, actions=ACTIONS[2])
+        with contextlib.closing(sb3_ext.Checkpointer(tmp_path / folder, callbacks, every_steps=32)) as checkpointer:
+            return model.learn(96, checkpointer)
+
+    train("stopped", ConvertCallback(lambda locals_, _: locals_["self"].num_timesteps < 40))
+    assert_same_weights(train("stopped"), train("whole"))
 
 
 @pytest.mark.parametrize("actions", ACTIONS)

@@ -1,4 +1,4 @@
-"""The kernels of `FusedNetwork`: forward and backward through a table of operations, weight noise, and Adam.
+"""The kernels of `FusedNetwork`: forward and backward through a table of operations, weight noise, and optimizers.
 
 One compilation serves every size and every wiring. An algorithm's own kernel calls these around its loss.
 """
@@ -45,6 +45,7 @@ NOISY_LAYER = np.dtype(
     [(name, np.int64) for name in ("weight", "bias", "weight_sigma", "bias_sigma", "noise", "n_in", "n_out")]
 )
 ADAM_TENSOR = np.dtype([(name, np.int64) for name in ("start", "n_vectors", "group")])
+ADAM, RMSPROP, RMSPROP_TF = range(3)  # RMSprop has no first moment, and its `alpha` is in `beta2`
 ADAM_GROUP = np.dtype([(name, np.float64) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")])
 
 
@@ -72,6 +73,7 @@ class AdamState(NamedTuple):
     groups: np.ndarray  # of ADAM_GROUP
     steps: np.ndarray  # one for each tensor
     moments: np.ndarray  # [2, size]
+    rule: int  # ADAM, RMSPROP or RMSPROP_TF
 
 
 def scratch_size(operations: np.ndarray) -> int:
@@ -286,7 +288,11 @@ def optimizer_step(
         total += lane_sum(squares)
     norm = np.sqrt(total)
     if allowed and np.isfinite(norm):
-        _adam(adam, pointer(parameters.weights, 0), gradients, vector(min(max_norm / (norm + 1e-6), 1.0)))
+        weights, scale = pointer(parameters.weights, 0), vector(min(max_norm / (norm + 1e-6), 1.0))
+        if adam.rule == ADAM:
+            _adam(adam, weights, gradients, scale)
+        else:
+            _rmsprop(adam, weights, gradients, scale)
     return norm
 
 
@@ -310,3 +316,23 @@ def _adam(adam: AdamState, weights: Pointer, gradients: Pointer, scale: Vector) 
             mean[index] = first = mean[index] + new_share * (value - mean[index])
             square[index] = second = keeps * square[index] + square_share * value * value
             weight[index] -= rate * first / (sqrt(second) * correction + eps)
+
+
+@kernel(entry=False)
+def _rmsprop(state: AdamState, weights: Pointer, gradients: Pointer, scale: Vector) -> None:
+    """Torch adds epsilon outside the root, and TensorFlow inside."""
+    for position in range(len(state.tensors)):
+        tensor = state.tensors[position]
+        group, start = state.groups[tensor.group], tensor.start
+        state.steps[position] += 1
+        inner_eps = group.eps if state.rule == RMSPROP_TF else 0.0
+        inside, outside, decay = vector(inner_eps), vector(group.eps - inner_eps), vector(group.weight_decay)
+        rate, keeps, square_share = vector(group.lr), vector(group.beta2), vector(1 - group.beta2)
+
+        weight, gradient = lanes(weights + start, WIDTH), lanes(gradients + start, WIDTH)
+        square = lanes(pointer(state.moments, state.moments.shape[1] + start), WIDTH)
+        for index in range(tensor.n_vectors):
+            gradient[index] = clipped = gradient[index] * scale
+            value = clipped + decay * weight[index]
+            square[index] = second = keeps * square[index] + square_share * value * value
+            weight[index] -= rate * value / (sqrt(second + inside) + outside)

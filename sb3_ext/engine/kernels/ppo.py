@@ -1,4 +1,7 @@
-"""PPO on a `FusedNetwork`: acting with an actor-critic, and a whole update as the torch engine defines it."""
+"""PPO, MaskablePPO and A2C on a `FusedNetwork`: acting, and updates as the torch engine defines them.
+
+A kernel that takes `sde` is compiled either with gSDE's code or, where `sde` is None, with the other distributions'.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,6 +11,7 @@ import numpy as np
 from sb3_ext.engine.kernels.launch import APPLY, DIFFERENTIATE, PREPARE, Packed
 from sb3_ext.engine.kernels.matmul import LEAST_SPARSE_INPUTS, scatter
 from sb3_ext.engine.kernels.network import (
+    AdamState,
     Gradients,
     Parameters,
     backward,
@@ -29,8 +33,10 @@ from sb3_ext.engine.kernels.simd import (
     is_equal,
     lane_sum,
     lanes,
+    log,
     pointer,
     softmax,
+    tanh,
     vector,
 )
 from sb3_ext.errors import NonFiniteError
@@ -38,16 +44,33 @@ from sb3_ext.rules.randomness import Generator, normal, uniform
 from sb3_ext.storage.compiled import kernel
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_MASKED_LOGIT = -1e8  # as in sb3-contrib
+_NEVER = 1e-30  # a probability; `exp` gives no exact zero
+_ALMOST_ONE = 1 - float(np.finfo(np.float32).eps)
 
 # From `inputs` to `returns` the rows are consecutive, and in the order of a rollout table's columns.
-TABLE_ROWS = ("inputs", "actions", "old_values", "old_log_probs", "advantages", "returns")
+TABLE_ROWS = ("inputs", "masks", "actions", "old_values", "old_log_probs", "advantages", "returns")
 _OTHER_ROWS = ("weights", "outputs", "values", "probabilities", "draws")
 PPO_LAYOUT = np.dtype(
     [(name, np.int64) for name in ("stride", "n_columns", "n_outputs", "log_std", *TABLE_ROWS, *_OTHER_ROWS)]
 )
+SDE_LAYOUT = np.dtype(
+    [
+        *((name, np.int64) for name in ("latent", "variances", "residuals")),  # rows
+        *((name, np.int64) for name in ("n_latent", "n_stds", "use_expln", "squashes")),  # `n_stds` for each feature
+        *((name, np.float64) for name in ("epsilon", "squash_epsilon")),
+    ]
+)
 _SETTINGS = ("clip_range", "clip_range_vf", "ent_coef", "vf_coef", "normalize_advantage", "max_grad_norm", "kl_limit")
-SETTINGS = np.dtype([(name, np.float64) for name in _SETTINGS])
-POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION, LOSS = range(6)
+SETTINGS = np.dtype([(name, np.float64) for name in (*_SETTINGS, "uses_ratios")])
+POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION, LOSS, NORM = range(7)
+
+
+class StateDependentNoise(NamedTuple):
+    """gSDE (Raffin et al., 2021): the noise is a random linear function of the actor's last features."""
+
+    layout: np.ndarray  # one SDE_LAYOUT
+    squares: np.ndarray  # [shards, 2, size]: the square of each standard deviation, and its slope in `log_std`
 
 
 class PPOProgram(NamedTuple):
@@ -55,7 +78,8 @@ class PPOProgram(NamedTuple):
 
     layout: np.ndarray  # one PPO_LAYOUT
     operations: np.ndarray
-    branch_sizes: np.ndarray  # empty for Gaussian actions
+    branch_sizes: np.ndarray  # empty for continuous actions
+    sde: StateDependentNoise | None
     parameters: Parameters
     values: np.ndarray  # the workspace: [shards, rows, stride]
 
@@ -65,78 +89,127 @@ class PPOLearning(NamedTuple):
 
     settings: np.ndarray  # one SETTINGS
     gradients: Gradients
-    measures: np.ndarray  # [shards, 6]; the first row ends up with the total
+    measures: np.ndarray  # [shards, the measures before LOSS]
+
+
+# Acting
 
 
 @kernel()
 def act(packed: Packed, generator: Generator, observations: np.ndarray, draws: bool) -> None:
-    """Fill the packed actions, values and log-probabilities.
+    """Fill the rows of actions, values and log-probabilities. Without `draws`, the actions are the likeliest.
 
-    Without `draws` no random number is used, and only the values count.
+    The caller has filled the rows of masks, and for gSDE those of `draws` with the exploration matrices.
     """
-    program, (actions, values, log_probs) = packed.contents
-    at, rows, n_envs = program.layout[0], program.values[0], len(observations)
-    n_draws = at.old_values - at.actions
-    for env in range(n_envs):
-        for feature in range(at.actions - at.inputs):
+    program = packed.contents
+    at, rows = program.layout[0], program.values[0]
+    for env in range(len(observations)):
+        for feature in range(at.masks - at.inputs):
             rows[at.inputs + feature, env] = observations[env, feature]
-        for draw in range(n_draws if draws else 0):
-            rows[at.draws + draw, env] = uniform(generator) if len(program.branch_sizes) else normal(generator)
-    _sample(program)
-    for env in range(n_envs):
-        for draw in range(n_draws):
-            actions[env, draw] = rows[at.actions + draw, env]
-        values[env, 0], log_probs[env] = rows[at.values, env], rows[at.old_log_probs, env]
-        if np.isnan(log_probs[env]):
+    forward(program.operations, pointer(program.parameters.weights, 0), pointer(program.values, 0), at.stride)
+    _choose(program, program.sde, generator, len(observations), draws)
+    for env in range(len(observations)):
+        if np.isnan(rows[at.old_log_probs, env]):
             raise NonFiniteError("the policy gave NaN: look for a NaN or an infinity in the observation")
 
 
-@kernel(entry=False)
-def _sample(program: PPOProgram) -> None:
-    """Run the network, and turn the `draws` rows into actions and their log-probabilities."""
-    at, weights, values = program.layout[0], pointer(program.parameters.weights, 0), pointer(program.values, 0)
-    forward(program.operations, weights, values, at.stride)
-    for column in range(0, at.n_columns, WIDTH):
-        rows, log_prob, first = lanes(values + column, at.stride), vector(0), 0
-        for branch in range(len(program.branch_sizes)):
-            size, logits = program.branch_sizes[branch], rows + (at.outputs + first)
-            normaliser = softmax(logits, size, rows + at.probabilities)
-            action, logit, below = vector(0), logits[0], vector(0)
-            for choice in range(1, size):
-                below += rows[at.probabilities + choice - 1]
-                action = if_greater(rows[at.draws + branch], below, choice, action)
-                logit = if_greater(rows[at.draws + branch], below, logits[choice], logit)
-            rows[at.actions + branch] = action
-            log_prob += logit - normaliser
-            first += size
-        for axis in range(first, at.n_outputs):
-            log_std, mean = weights[at.log_std + axis], rows[at.outputs + axis]
-            rows[at.actions + axis] = action = mean + math.exp(log_std) * rows[at.draws + axis]
-            score = (action - mean) * math.exp(-log_std)
-            log_prob -= 0.5 * score * score + (log_std + _HALF_LOG_TWO_PI)
-        rows[at.old_log_probs] = log_prob
+@kernel(entry=False, inline=True)
+def _choose(
+    program: PPOProgram, sde: StateDependentNoise | None, generator: Generator, n_envs: int, draws: bool
+) -> None:
+    at, sizes, values = program.layout[0], program.branch_sizes, pointer(program.values, 0)
+    log_stds = pointer(program.parameters.weights, at.log_std)
+    if sde is None:
+        for env in range(n_envs if draws else 0):
+            for row in range(at.draws, at.draws + at.old_values - at.actions):
+                values[row * at.stride + env] = uniform(generator) if len(sizes) else normal(generator)
+        for column in range(0, at.n_columns, WIDTH):
+            if len(sizes):
+                _choose_categorical(at, sizes, lanes(values + column, at.stride), draws)
+            else:
+                _choose_gaussian(at, log_stds, lanes(values + column, at.stride), draws)
+    else:
+        squares = _square_stds(sde, log_stds, np.intp(0))
+        for column in range(0, at.n_columns, WIDTH):
+            _choose_with_sde(at, sde.layout[0], squares, lanes(values + column, at.stride), draws)
+
+
+@kernel(entry=False, inline=True)
+def _choose_categorical(at: np.record, sizes: np.ndarray, rows: Lanes, draws: bool) -> None:
+    _mask(at, rows, rows + at.outputs, _MASKED_LOGIT)
+    log_prob, first, probabilities = vector(0), 0, rows + at.probabilities
+    for branch in range(len(sizes)):
+        logits = rows + (at.outputs + first)
+        normaliser = softmax(logits, sizes[branch], probabilities)
+        action, logit, below = vector(0), logits[0], vector(0)
+        for choice in range(1, sizes[branch]):
+            below += probabilities[choice - 1]
+            if draws:  # rounding must not leave a masked choice a share
+                score, bar = rows[at.draws + branch], if_greater(probabilities[choice], _NEVER, below, 1)
+            else:
+                score, bar = logits[choice], logit
+            action, logit = if_greater(score, bar, choice, action), if_greater(score, bar, logits[choice], logit)
+        rows[at.actions + branch] = action
+        log_prob += logit - normaliser
+        first += sizes[branch]
+    rows[at.old_log_probs] = log_prob
+
+
+@kernel(entry=False, inline=True)
+def _choose_gaussian(at: np.record, log_stds: Pointer, rows: Lanes, draws: bool) -> None:
+    for axis in range(at.n_outputs):
+        mean = rows[at.outputs + axis]
+        rows[at.actions + axis] = mean + math.exp(log_stds[axis]) * rows[at.draws + axis] if draws else mean
+    rows[at.old_log_probs] = _gaussian(at, log_stds, rows)[0]
+
+
+@kernel(entry=False, inline=True)
+def _choose_with_sde(at: np.record, sde: np.record, squares: Pointer, rows: Lanes, draws: bool) -> None:
+    for axis in range(at.n_outputs):
+        noise = vector(0)
+        for feature in range(sde.n_latent if draws else 0):
+            noise += rows[sde.latent + feature] * rows[at.draws + feature * at.n_outputs + axis]
+        action = rows[at.outputs + axis] + noise
+        rows[at.actions + axis] = tanh(action) if sde.squashes else action
+    rows[at.old_log_probs] = _state_dependent(at, sde, squares, rows)[0]
+
+
+# Learning
 
 
 @kernel(threaded=True)
-def update(stages: int, first: int, last: int, packed: Packed, table: np.ndarray, chosen: np.ndarray) -> float:
-    """Learn from the `chosen` rows of `table`, if the loss and the returned norm are finite and the KL is low."""
-    program, learning, adam = packed.contents
+def update(
+    stages: int, first: int, last: int, packed: Packed, table: np.ndarray, batches: np.ndarray, results: np.ndarray
+) -> int:
+    """Learn from each of `batches`, which list rows of `table`, and put its measures and its norm in `results`.
+
+    Stops at a batch whose KL is too high, or whose loss or norm is not finite. Returns how many came before that one.
+    """
+    program, learning, optimizer = packed.contents
+    standardizes = learning.settings[0].normalize_advantage != 0 and batches.shape[1] > 1
+    for batch in range(len(batches)):
+        if stages & PREPARE:
+            _gather(program, table, batches[batch], standardizes)
+        if stages & DIFFERENTIATE:
+            for shard in range(first, last):
+                _differentiate(program, program.sde, learning, shard)
+        if stages & APPLY and not _apply(program.parameters, learning, optimizer, results[batch]):
+            return batch
+    return len(batches)
+
+
+@kernel(entry=False)
+def _apply(parameters: Parameters, learning: PPOLearning, optimizer: AdamState, total: np.ndarray) -> bool:
     settings, measures = learning.settings[0], learning.measures
-    if stages & PREPARE:
-        _gather(program, table, chosen, settings.normalize_advantage != 0 and len(chosen) > 1)
-    if stages & DIFFERENTIATE:
-        for shard in range(first, last):
-            _differentiate(program, learning, shard)
-    if not stages & APPLY:
-        return 0.0
-    for shard in range(1, len(measures)):
-        for measure in range(measures.shape[1]):
-            measures[0, measure] += measures[shard, measure]
-    total = measures[0]
+    for measure in range(LOSS):
+        total[measure] = 0
+        for shard in range(len(measures)):
+            total[measure] += measures[shard, measure]
     total[LOSS] = total[POLICY_LOSS] + settings.ent_coef * total[ENTROPY_LOSS] + settings.vf_coef * total[VALUE_LOSS]
-    gradients = total_gradient(program.parameters, learning.gradients)
+    gradients = total_gradient(parameters, learning.gradients)
     allowed = np.isfinite(total[LOSS]) and total[KL] <= settings.kl_limit
-    return optimizer_step(adam, program.parameters, gradients, settings.max_grad_norm, np.inf, allowed)
+    total[NORM] = optimizer_step(optimizer, parameters, gradients, settings.max_grad_norm, np.inf, allowed)
+    return allowed and np.isfinite(total[NORM])
 
 
 @kernel(entry=False)
@@ -165,45 +238,61 @@ def _gather(program: PPOProgram, table: np.ndarray, chosen: np.ndarray, standard
 
 
 @kernel(entry=False)
-def _differentiate(program: PPOProgram, learning: PPOLearning, shard: int) -> None:
+def _differentiate(program: PPOProgram, sde: StateDependentNoise | None, learning: PPOLearning, shard: int) -> None:
     """Compute one shard's measures and the gradient of its loss."""
     at, settings, measures = program.layout[0], learning.settings[0], learning.measures[shard]
-    weights, gradients = pointer(program.parameters.weights, 0), shard_of(learning.gradients.weights, shard)
+    weights, sizes = pointer(program.parameters.weights, 0), program.branch_sizes
+    log_stds, of_log_stds = weights + at.log_std, shard_of(learning.gradients.weights, shard) + at.log_std
     values, deltas = shard_of(program.values, shard), shard_of(learning.gradients.deltas, shard)
-    is_gaussian = len(program.branch_sizes) == 0
     for measure in range(len(measures)):
         measures[measure] = 0
-    for axis in range(at.n_outputs if is_gaussian else 0):
-        gradients[at.log_std + axis] = 0
+    if sde is None:
+        for axis in range(0 if len(sizes) else at.n_outputs):
+            of_log_stds[axis] = 0
+    else:
+        squares = _square_stds(sde, log_stds, shard)
 
     forward(program.operations, weights, values, at.stride)
     for column in range(0, at.n_columns, WIDTH):
         rows, slopes = lanes(values + column, at.stride), lanes(deltas + column, at.stride)
+        if sde is not None:
+            log_prob, entropy = _state_dependent(at, sde.layout[0], squares, rows)
+        elif len(sizes):
+            log_prob, entropy = _categorical(at, sizes, rows, slopes)
+        else:
+            log_prob, entropy = _gaussian(at, log_stds, rows)
         share = rows[at.weights]  # 1 / the batch size, and 0 for padding
-        if is_gaussian:
-            log_prob, entropy = _gaussian(at, weights + at.log_std, rows)
-        else:
-            log_prob, entropy = _categorical(at, program.branch_sizes, rows, slopes)
-        of_log_prob = _policy_loss(at, settings, rows, log_prob, measures)
-        of_entropy = -settings.ent_coef * share
+        of_log_prob, of_entropy = _policy_loss(at, settings, rows, log_prob, measures), -settings.ent_coef * share
         measures[ENTROPY_LOSS] -= lane_sum(share * entropy)
-        if is_gaussian:
-            _gaussian_backward(at, weights, rows, of_log_prob, of_entropy, slopes, gradients)
+        if sde is not None:
+            _state_dependent_backward(at, sde.layout[0], rows, of_log_prob, of_entropy, slopes)
+        elif len(sizes):
+            _categorical_backward(at, sizes, rows, of_log_prob, of_entropy, slopes)
         else:
-            _categorical_backward(at, program.branch_sizes, rows, of_log_prob, of_entropy, slopes)
-
-        change, limit = rows[at.values] - rows[at.old_values], settings.clip_range_vf
-        value = if_greater(absolute(change), limit, rows[at.old_values] + clip(change, -limit, limit), rows[at.values])
-        error = value - rows[at.returns]
-        measures[VALUE_LOSS] += lane_sum(share * error * error)
-        slopes[at.values] = if_greater(absolute(change), limit, 0, 2 * settings.vf_coef * share * error)
+            _gaussian_backward(at, log_stds, rows, of_log_prob, of_entropy, slopes, of_log_stds)
+        slopes[at.values] = _value_loss(at, settings, rows, measures)
+    if sde is not None:
+        _log_std_backward(at, sde, squares, values, deltas, of_log_stds)
     backward(program.operations, weights, values, at.stride, learning.gradients, shard)
 
 
 @kernel(entry=False, inline=True)
+def _value_loss(at: np.record, settings: np.record, rows: Lanes, measures: np.ndarray) -> Vector:
+    """Add the squared error to `measures`, and return the loss's gradient with respect to the values."""
+    share, change, limit = rows[at.weights], rows[at.values] - rows[at.old_values], settings.clip_range_vf
+    value = if_greater(absolute(change), limit, rows[at.old_values] + clip(change, -limit, limit), rows[at.values])
+    error = value - rows[at.returns]
+    measures[VALUE_LOSS] += lane_sum(share * error * error)
+    return if_greater(absolute(change), limit, 0, 2 * settings.vf_coef * share * error)
+
+
+@kernel(entry=False, inline=True)
 def _policy_loss(at: np.record, settings: np.record, rows: Lanes, log_prob: Vector, measures: np.ndarray) -> Vector:
-    """Add the clipped surrogate loss to `measures`, and return its gradient with respect to `log_prob`."""
+    """Add PPO's or A2C's policy loss to `measures`, and return its gradient with respect to `log_prob`."""
     share, limit = rows[at.weights], settings.clip_range
+    if not settings.uses_ratios:
+        measures[POLICY_LOSS] -= lane_sum(share * rows[at.advantages] * log_prob)
+        return 0 - share * rows[at.advantages]
     log_ratio = if_greater(share, 0, log_prob - rows[at.old_log_probs], 0)
     ratio, advantage = exp(log_ratio), share * rows[at.advantages]
     plain, clipped = advantage * ratio, advantage * clip(ratio, 1 - limit, 1 + limit)
@@ -211,6 +300,9 @@ def _policy_loss(at: np.record, settings: np.record, rows: Lanes, log_prob: Vect
     measures[KL] += lane_sum(share * (ratio - 1 - log_ratio))
     measures[CLIP_FRACTION] += lane_sum(if_greater(absolute(ratio - 1), limit, share, 0))
     return if_greater(plain, clipped, 0, 0 - plain)
+
+
+# Distributions
 
 
 @kernel(entry=False, inline=True)
@@ -227,23 +319,24 @@ def _gaussian(at: np.record, log_stds: Pointer, rows: Lanes) -> tuple[Vector, Ve
 @kernel(entry=False, inline=True)
 def _gaussian_backward(
     at: np.record,
-    weights: Pointer,
+    log_stds: Pointer,
     rows: Lanes,
     of_log_prob: Vector,
     of_entropy: Vector,
     slopes: Lanes,
-    gradients: Pointer,
+    of_log_stds: Pointer,
 ) -> None:
     for axis in range(at.n_outputs):
-        precision = math.exp(-weights[at.log_std + axis])
+        precision = math.exp(-log_stds[axis])
         score = (rows[at.actions + axis] - rows[at.outputs + axis]) * precision
         slopes[at.outputs + axis] = of_log_prob * score * precision
-        gradients[at.log_std + axis] += lane_sum(of_log_prob * (score * score - 1) + of_entropy)
+        of_log_stds[axis] += lane_sum(of_log_prob * (score * score - 1) + of_entropy)
 
 
 @kernel(entry=False, inline=True)
 def _categorical(at: np.record, sizes: np.ndarray, rows: Lanes, slopes: Lanes) -> tuple[Vector, Vector]:
     """Return the actions' log-probability and the entropy, whose gradient at the logits is left in `slopes`."""
+    _mask(at, rows, rows + at.outputs, _MASKED_LOGIT)
     log_prob, entropy, first = vector(0), vector(0), 0
     for branch in range(len(sizes)):
         logits, probabilities = rows + (at.outputs + first), rows + (at.probabilities + first)
@@ -269,3 +362,77 @@ def _categorical_backward(
             row = at.outputs + first + choice
             slopes[row] = of_log_prob * surprise + of_entropy * slopes[row]
         first += sizes[branch]
+    _mask(at, rows, slopes + at.outputs, 0.0)
+
+
+@kernel(entry=False, inline=True)
+def _mask(at: np.record, rows: Lanes, of_choices: Lanes, value: float) -> None:
+    """Put `value` in the place of each choice that is masked. A policy without masks has no such rows."""
+    for choice in range(at.actions - at.masks):
+        of_choices[choice] = if_greater(absolute(rows[at.masks + choice]), 0, of_choices[choice], value)
+
+
+@kernel(entry=False)
+def _square_stds(sde: StateDependentNoise, log_stds: Pointer, shard: int) -> Pointer:
+    """Fill a shard's `squares` as SB3's `get_std` defines them, and point to them."""
+    epsilon, n_vectors = sde.layout[0].epsilon, sde.squares.shape[2] // WIDTH
+    logs, squares = lanes(log_stds, WIDTH), lanes(shard_of(sde.squares, shard), WIDTH)
+    for index in range(n_vectors):
+        std = slope = exp(logs[index])
+        if sde.layout[0].use_expln:
+            shifted = 1 + (absolute(logs[index]) + epsilon)
+            std, slope = (
+                if_greater(logs[index], 0, 1 + log(shifted), std),
+                if_greater(logs[index], 0, 1 / shifted, slope),
+            )
+        squares[index], squares[n_vectors + index] = std * std, 2 * std * slope
+    return shard_of(sde.squares, shard)
+
+
+@kernel(entry=False)
+def _state_dependent(at: np.record, sde: np.record, squares: Pointer, rows: Lanes) -> tuple[Vector, Vector]:
+    """Return the actions' log-probability and the entropy, which for squashed actions is estimated from the former."""
+    log_prob, entropy = vector(0), vector(0)
+    for axis in range(at.n_outputs):
+        variance, action, of_axis = vector(0), rows[at.actions + axis], squares + axis % sde.n_stds
+        for feature in range(sde.n_latent):
+            variance += rows[sde.latent + feature] * rows[sde.latent + feature] * of_axis[feature * sde.n_stds]
+        variance += sde.epsilon
+        if sde.squashes:
+            action = clip(action, -_ALMOST_ONE, _ALMOST_ONE)
+            log_prob -= log(1 - clip(action * action, 0, 1) + sde.squash_epsilon)  # `clip` rounds it, as torch does
+            action = 0.5 * log((1 + action) / (1 - action))
+        residual, log_std = action - rows[at.outputs + axis], 0.5 * log(variance)
+        rows[sde.variances + axis], rows[sde.residuals + axis] = variance, residual
+        log_prob -= 0.5 * residual * residual / variance + (log_std + _HALF_LOG_TWO_PI)
+        entropy += 0.5 + _HALF_LOG_TWO_PI + log_std
+    return log_prob, 0 - log_prob if sde.squashes else entropy
+
+
+@kernel(entry=False, inline=True)
+def _state_dependent_backward(
+    at: np.record, sde: np.record, rows: Lanes, of_log_prob: Vector, of_entropy: Vector, slopes: Lanes
+) -> None:
+    """Go back to the means and the variances. As in SB3, no gradient passes from the latter to the features."""
+    if sde.squashes:
+        of_log_prob, of_entropy = of_log_prob - of_entropy, vector(0)
+    for axis in range(at.n_outputs):
+        precision = 1 / rows[sde.variances + axis]
+        pull = rows[sde.residuals + axis] * precision
+        slopes[at.outputs + axis] = of_log_prob * pull
+        slopes[sde.variances + axis] = 0.5 * (of_log_prob * (pull * pull - precision) + of_entropy * precision)
+
+
+@kernel(entry=False, inline=True)
+def _log_std_backward(
+    at: np.record, noise: StateDependentNoise, squares: Pointer, values: Pointer, deltas: Pointer, of_log_stds: Pointer
+) -> None:
+    """Go back from the variances of all of a shard's samples to gSDE's `log_std`."""
+    sde, of_squares = noise.layout[0], squares + noise.squares.shape[2]
+    for index in range(sde.n_latent * sde.n_stds):
+        feature, total = lanes(values + (sde.latent + index // sde.n_stds) * at.stride, WIDTH), vector(0)
+        for axis in range(index % sde.n_stds, at.n_outputs, sde.n_stds):
+            of_variance = lanes(deltas + (sde.variances + axis) * at.stride, WIDTH)
+            for step in range(at.n_columns // WIDTH):
+                total += feature[step] * feature[step] * of_variance[step]
+        of_log_stds[index] = lane_sum(total) * of_squares[index]
