@@ -419,7 +419,7 @@ class DQN(OffPolicyExtension, sb3.DQN):
         if self.target_update is not None:
             self.target_networks.advance("env_steps", self.n_envs)
         elif self._n_calls % self._calls_per_target_update == 0:  # SB3's own rule
-            polyak_update(self.q_net.parameters(), self.q_net_target.parameters(), self.tau)
+            self._learners.current.update_target(self.q_net, self.q_net_target, self.tau)
             polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
         self._update_exploration()
         self._logger.record("rollout/exploration_rate", self.exploration_rate)

@@ -105,6 +105,10 @@ class FusedNetwork:
         """Tell whether its owner and targets are unchanged too, and `optimizers` are still those that were read."""
         return self._training_watch.is_unchanged() and all(map(FlatAdam.still_applies, self.optimizers, optimizers))
 
+    def flat_weights(self, network: nn.Module) -> np.ndarray | None:
+        """Return the array that a network's weights were moved into, or None if it is not the module or a target."""
+        return self.parameters.weights[0, self._networks.index(network)] if network in self._networks else None
+
     def resample_noise(self, n_targets: int = 0) -> None:
         """Draw new noise for the module and its first targets, from torch's generator as the modules would."""
         for of_network in self.noise[: 1 + n_targets]:

@@ -194,6 +194,13 @@ class FusedQLearner(QLearner[LoadedBatch]):
         gaps = weights[0, 0] - weights[0, 1]
         return math.sqrt(np.add.reduce(gaps * gaps))
 
+    def update_target(self, online: nn.Module, target: nn.Module, tau: float) -> None:
+        source, destination = map(self._network.flat_weights, (online, target))
+        if tau == 1 and source is not None and destination is not None and self.can_act() and self.can_train():
+            destination[:] = source
+        else:
+            super().update_target(online, target, tau)
+
     def details(self) -> UpdateDetails | None:
         batch, norm = self._last
         if batch is None:

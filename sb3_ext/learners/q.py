@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
-from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.utils import obs_as_tensor, polyak_update
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
 
@@ -88,6 +88,10 @@ class QLearner(Learner, Generic[P]):
     def update(self, batch: P, targets: Sequence[nn.Module], objective: QObjective) -> float | Tensor:
         """Take one gradient step toward the mean of `targets`. Return the loss; a tensor is NaN for a bad step."""
         raise NotImplementedError
+
+    def update_target(self, online: nn.Module, target: nn.Module, tau: float) -> None:
+        """Move the weights of `target` the share `tau` of the way to those of `online`, as SB3's DQN does."""
+        polyak_update(online.parameters(), target.parameters(), tau)
 
     def details(self) -> UpdateDetails | None:
         """Describe the last update, if there has been one."""

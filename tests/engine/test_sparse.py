@@ -1,4 +1,4 @@
-"""Wide first layers skip their zero inputs. The result must be torch's at any density and any shape."""
+"""Wide layers skip their zero inputs and dead units. The result must be torch's at any density and any shape."""
 
 import gymnasium
 import numpy as np
@@ -27,13 +27,13 @@ class Sparks(gymnasium.Env):
 
 
 @pytest.mark.parametrize("density", [0, 0.02, 0.09, 1])
-@pytest.mark.parametrize(("size", "width", "batch_size"), [(128, 16, 32), (203, 13, 11)])
+@pytest.mark.parametrize(("size", "widths", "batch_size"), [(128, [16], 32), (203, [13], 11), (203, [48, 270, 37], 43)])
 @pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
-def test_an_update_is_torchs(algorithm, size, width, batch_size, density):
+def test_an_update_is_torchs(algorithm, size, widths, batch_size, density):
     def gradients(engine):
         venv = make_vec_env(Sparks, seed=0, env_kwargs={"size": size, "density": density})
         options = {"n_steps": 2 * batch_size, "n_epochs": 1} if algorithm == "PPO" else {"buffer_size": 64}
-        network = {"net_arch": [width], "optimizer_kwargs": {"eps": 1}}  # Adam's step then follows the gradient's size
+        network = {"net_arch": widths, "optimizer_kwargs": {"eps": 1}}  # Adam's step then follows the gradient's size
         model = getattr(sb3_ext, algorithm)(
             "MlpPolicy",
             venv,

@@ -3,8 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ import torch
 from numba import types
 from numba.experimental import structref
 
+from sb3_ext.engine.kernels.team import team_of
 from sb3_ext.storage.compiled import kernel
 
 Result = TypeVar("Result")
@@ -19,8 +19,8 @@ Result = TypeVar("Result")
 # An update is one call with all three stages, unless threads share out the shards of the middle one.
 PREPARE, DIFFERENTIATE, APPLY = 1, 2, 4
 MOST_SHARDS = 8
-_LEAST_COLUMNS = 32
-_LEAST_WORK_FOR_A_SHARD = 4_000_000  # waking a thread costs about as much as this many multiply-adds gain
+_LEAST_COLUMNS, _GOOD_COLUMNS = 32, 64  # each shard reads every weight, so narrow ones are worth it only for a pair
+_LEAST_WORK_FOR_A_SHARD = 2_000_000  # multiply-adds of a forward pass; a smaller share does not repay the hand-over
 
 
 @structref.register
@@ -55,44 +55,36 @@ def count_shards(samples: int, work_per_sample: int) -> int:
 
     Size alone decides, so the order of sums, and every bit of the result, is the same on any number of threads.
     """
-    most = min(samples * work_per_sample // _LEAST_WORK_FOR_A_SHARD, samples // _LEAST_COLUMNS, MOST_SHARDS)
+    by_columns = min(samples // _LEAST_COLUMNS, max(samples // _GOOD_COLUMNS, 2))
+    most = min(samples * work_per_sample // _LEAST_WORK_FOR_A_SHARD, by_columns, MOST_SHARDS)
     return next(count for count in range(max(most, 1), 0, -1) if samples % count == 0)
 
 
 def run_update(
     update: Callable[..., Result], n_shards: int, *arguments: object, stages: int = PREPARE | DIFFERENTIATE | APPLY
 ) -> Result:
-    """Run `stages` of the kernel `update(stages, first_shard, last_shard, *arguments)`, on threads where that pays."""
+    """Run `stages` of the kernel `update(stages, first_shard, last_shard, *arguments)`, on threads where that pays.
+
+    Adam's moments decay into denormals, which some CPUs handle a hundred times slower, so those are flushed meanwhile.
+    """
     n_threads = 1 if n_shards == 1 else min(n_shards, torch.get_num_threads(), _usable_cores())
-    if n_threads == 1 or not stages & DIFFERENTIATE:
-        return _flushing(update, stages, 0, n_shards, *arguments)
-    _flushing(update, stages & PREPARE, 0, 0, *arguments)
-    own, *others = pairwise(n_shards * thread // n_threads for thread in range(n_threads + 1))
-    jobs = [_pool(os.getpid()).submit(_flushing, update, DIFFERENTIATE, *shards, *arguments) for shards in others]
-    _flushing(update, DIFFERENTIATE, *own, *arguments)
-    for job in jobs:
-        job.result()
-    return _flushing(update, stages & APPLY, 0, 0, *arguments)
-
-
-def _flushing(update: Callable[..., Result], *arguments: object) -> Result:
-    """Adam's moments decay into denormals, which some CPUs handle a hundred times slower. The mode is per thread."""
+    team = team_of(os.getpid()) if n_threads > 1 and stages & DIFFERENTIATE else None
     if not update.overloads:  # type: ignore[attr-defined]
-        update(0, *arguments[1:])  # compile in the usual mode; no stage runs
-    if sys.float_info.min / 2 == 0:  # the user flushes already
-        return update(*arguments)
-    torch.set_flush_denormal(True)
+        update(0, 0, 0, *arguments)  # compile in the usual mode; no stage runs
+    is_flushing = sys.float_info.min / 2 == 0  # by the user's own choice
+    if not is_flushing:
+        torch.set_flush_denormal(True)
     try:
-        return update(*arguments)
+        if team is None:
+            return update(stages, 0, n_shards, *arguments)
+        update(stages & PREPARE, 0, 0, *arguments)
+        parts = pairwise(n_shards * thread // n_threads for thread in range(n_threads + 1))
+        team.run([partial(update, DIFFERENTIATE, *shards, *arguments) for shards in parts])
+        return update(stages & APPLY, 0, 0, *arguments)
     finally:
-        torch.set_flush_denormal(False)
+        if not is_flushing:
+            torch.set_flush_denormal(False)
 
 
 def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(MOST_SHARDS - 1, thread_name_prefix="sb3-ext")

@@ -7,7 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_ext.engine.kernels.matmul import matmul, sparse_matmul, sparse_weight_gradient, weight_gradient
+from sb3_ext.engine.kernels.matmul import (
+    ACCUMULATE,
+    BIASED,
+    RECTIFIED,
+    STORE,
+    gradient_scratch,
+    matmul,
+    sparse_matmul,
+    sparse_weight_gradient,
+    weight_gradient,
+)
 from sb3_ext.engine.kernels.simd import (
     WIDTH,
     Lanes,
@@ -20,6 +30,7 @@ from sb3_ext.engine.kernels.simd import (
     if_greater,
     lane_sum,
     lanes,
+    nonzero_lanes,
     pointer,
     sqrt,
     tanh,
@@ -30,6 +41,7 @@ from sb3_ext.storage.compiled import kernel
 DENSE, LAYER_NORM, COPY = range(3)  # a concatenation is one copy for each part
 IDENTITY, RELU, TANH = range(3)  # every operation ends in an activation; one that stands alone follows a copy
 SKIP, WRITE, ADD = range(3)  # the gradient of the inputs is not needed, is the first of them, or is a further one
+_LEAST_TO_SKIP = 32  # looking for a zero pays where it would be multiplied by this many weights
 
 OPERATION = np.dtype(
     [
@@ -78,7 +90,7 @@ class AdamState(NamedTuple):
 
 def scratch_size(operations: np.ndarray) -> int:
     """Count the floats that `backward` needs."""
-    return int(((operations["n_in"] + 3 * WIDTH) * (operations["n_columns"] + operations["n_out"])).max())
+    return max(map(gradient_scratch, operations[["n_out", "n_in", "n_columns"]].tolist()))
 
 
 @kernel(entry=False, inline=True)
@@ -96,17 +108,22 @@ def weights_of(parameters: Parameters, network: int, noisy: bool) -> Pointer:
 @kernel(entry=False)
 def forward(operations: np.ndarray, weights: Pointer, values: Pointer, stride: int) -> None:
     """Run the operations in order on one shard of the workspace."""
+    follows_relu = False
     for op in operations:
-        weight, inputs, outputs = weights + op.weight, values + op.inputs, values + op.outputs
-        if op.kind == DENSE:
-            shape = op.n_out, op.n_in, op.n_columns
-            if not (op.may_be_sparse and sparse_matmul(shape, weight, inputs, outputs, stride)):
-                matmul(shape, weight, op.n_in, np.intp(1), inputs, stride, outputs, stride, np.bool_(False))
-        elif op.kind == LAYER_NORM:
+        weight, bias, inputs, outputs = weights + op.weight, weights + op.bias, values + op.inputs, values + op.outputs
+        shape, has_zeros = (op.n_out, op.n_in, op.n_columns), follows_relu and op.n_out >= _LEAST_TO_SKIP
+        follows_relu, adds_bias = op.activation == RELU, op.kind != COPY
+        if op.kind == LAYER_NORM:
             _layer_norm(op, weight, inputs, outputs, stride)
-        else:
+        elif op.kind == COPY:
             _copy_block(op, inputs, outputs, stride, np.bool_(False))
-        _activate(op, weights + op.bias, outputs, stride)
+        elif not (op.may_be_sparse and sparse_matmul(shape, weight, inputs, outputs, stride)):
+            left, ending = (weight, op.n_in, np.intp(1)), RECTIFIED if op.activation == RELU else BIASED
+            matmul(shape, left, lanes(inputs, stride), lanes(outputs, stride), ending, bias, has_zeros)
+            if op.activation != TANH:  # the product has done it all
+                continue
+            adds_bias = False
+        _activate(op, bias, adds_bias, outputs, stride)
 
 
 @kernel(entry=False)
@@ -122,12 +139,13 @@ def backward(
         above, below, adds = deltas + op.outputs, deltas + op.inputs, op.input_gradient == ADD
         _activate_backward(op, values + op.outputs, above, stride, of_weights + op.bias)
         if op.kind == DENSE:
-            shape = op.n_out, op.n_in, op.n_columns
+            shape, has_zeros = (op.n_out, op.n_in, op.n_columns), op.activation == RELU and op.n_in >= _LEAST_TO_SKIP
             if op.learns and not (op.may_be_sparse and sparse_weight_gradient(shape, inputs, above, stride, of_weight)):
-                weight_gradient(shape, inputs, above, stride, of_weight, scratch)
+                weight_gradient(shape, inputs, above, stride, of_weight, scratch, has_zeros)
             if op.input_gradient != SKIP:
-                transposed = op.n_in, op.n_out, op.n_columns
-                matmul(transposed, weight, np.intp(1), op.n_in, above, stride, below, stride, adds)
+                shape, left = (op.n_in, op.n_out, op.n_columns), (weight, np.intp(1), op.n_in)
+                ending = ACCUMULATE if adds else STORE
+                matmul(shape, left, lanes(above, stride), lanes(below, stride), ending, weight, has_zeros)
         elif op.kind == LAYER_NORM:
             _layer_norm_backward(op, weight, inputs, above, below, stride, of_weight, lanes(scratch, WIDTH))
         elif op.input_gradient != SKIP:
@@ -135,11 +153,11 @@ def backward(
 
 
 @kernel(entry=False, inline=True)
-def _activate(op: np.record, bias: Pointer, outputs: Pointer, stride: int) -> None:
-    """Add the bias and apply the activation, in place."""
-    activation, has_bias = op.activation, op.kind != COPY
+def _activate(op: np.record, bias: Pointer, adds_bias: bool, outputs: Pointer, stride: int) -> None:
+    """Add the bias, unless the product has, and apply the activation, in place."""
+    activation = op.activation
     for row in range(op.n_out):
-        unit, offset = lanes(outputs + row * stride, WIDTH), vector(bias[row]) if has_bias else vector(0)
+        unit, offset = lanes(outputs + row * stride, WIDTH), vector(bias[row]) if adds_bias else vector(0)
         for step in range(op.n_columns // WIDTH):
             value = unit[step] + offset
             if activation == RELU:
@@ -156,7 +174,7 @@ def _activate_backward(op: np.record, outputs: Pointer, deltas: Pointer, stride:
         unit, delta, total = lanes(outputs + row * stride, WIDTH), lanes(deltas + row * stride, WIDTH), vector(0)
         for step in range(op.n_columns // WIDTH):
             if activation == RELU:
-                delta[step] = if_greater(unit[step], 0, delta[step], 0)
+                delta[step] *= if_greater(unit[step], 0, 1, 0)  # a choice would become a masked store, which is slow
             elif activation == TANH:
                 delta[step] *= 1 - unit[step] * unit[step]
             total += delta[step]
@@ -281,11 +299,10 @@ def optimizer_step(
     """
     total = 0.0
     for tensor in adam.tensors:
-        gradient, squares = lanes(gradients + tensor.start, WIDTH), vector(0)
-        for index in range(tensor.n_vectors):
-            gradient[index] = value = clip(gradient[index], -max_value, max_value)
-            squares += value * value
-        total += lane_sum(squares)
+        gradient = lanes(gradients + tensor.start, WIDTH)
+        for index in range(tensor.n_vectors if max_value < np.inf else 0):
+            gradient[index] = clip(gradient[index], -max_value, max_value)
+        total += _sum_of_squares(gradient, tensor.n_vectors)
     norm = np.sqrt(total)
     if allowed and np.isfinite(norm):
         weights, scale = pointer(parameters.weights, 0), vector(min(max_norm / (norm + 1e-6), 1.0))
@@ -294,6 +311,15 @@ def optimizer_step(
         else:
             _rmsprop(adam, weights, gradients, scale)
     return norm
+
+
+@kernel(entry=False, inline=True)
+def _sum_of_squares(values: Lanes, count: int) -> float:
+    """Four sums take turns, so that none waits for its last addition."""
+    first = second = third = fourth = vector(0)
+    for index in range(count):
+        first, second, third, fourth = second, third, fourth, first + values[index] * values[index]
+    return lane_sum(first + second + third + fourth)
 
 
 @kernel(entry=False)
@@ -315,7 +341,8 @@ def _adam(adam: AdamState, weights: Pointer, gradients: Pointer, scale: Vector) 
             value = clipped + decay * weight[index]
             mean[index] = first = mean[index] + new_share * (value - mean[index])
             square[index] = second = keeps * square[index] + square_share * value * value
-            weight[index] -= rate * first / (sqrt(second) * correction + eps)
+            if nonzero_lanes(first):  # a dead unit's weights stay, and the root and the division are most of the work
+                weight[index] -= rate * first / (sqrt(second) * correction + eps)
 
 
 @kernel(entry=False)

@@ -207,10 +207,33 @@ def nonzero_lanes(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.zext(builder.bitcast(flags, ir.IntType(WIDTH)), cgutils.intp_t)
 
 
+@_define(_VECTOR, _VectorType, _VectorType)
+def either(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    """either(a, b): the union of their bits, which is zero in the lanes where both are."""
+    integers = ir.VectorType(ir.IntType(32), WIDTH)
+    return builder.bitcast(builder.or_(builder.bitcast(a, integers), builder.bitcast(b, integers)), VECTOR_IR)
+
+
 @_define(types.intp, types.Integer)
 def lowest_bit(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     """lowest_bit(bits): the position of the lowest bit that is set."""
     return builder.cttz(bits, cgutils.true_bit)
+
+
+@_define(types.none, _LanesType, _LanesType)
+def transpose(builder: ir.IRBuilder, source: ir.Value, destination: ir.Value) -> None:
+    """transpose(source, destination): of a square of WIDTH rows, by swapping ever larger blocks across the diagonal."""
+    indices, mask = range(WIDTH), ir.VectorType(ir.IntType(32), WIDTH)
+    rows = [_load(builder, source, cgutils.intp_t(row)) for row in indices]
+    for size in (2**power for power in range(WIDTH.bit_length() - 1)):
+        upper = mask([WIDTH + lane - size if lane & size else lane for lane in indices])
+        lower = mask([WIDTH + lane if lane & size else lane + size for lane in indices])
+        rows = [
+            builder.shuffle_vector(rows[row & ~size], rows[row | size], lower if row & size else upper)
+            for row in indices
+        ]
+    for row in indices:
+        _store(builder, destination, cgutils.intp_t(row), rows[row])
 
 
 def _llvm_function(name: str) -> Callable[[Vector], Vector]:
