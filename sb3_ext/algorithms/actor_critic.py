@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import ContinuousCritic
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
-from stable_baselines3.common.utils import update_learning_rate
+from stable_baselines3.common.utils import ConstantSchedule, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
@@ -112,7 +113,7 @@ class ActorCritic(OffPolicyExtension):
         self._learners = LearnerChoice[ActorCriticLearner](
             self, ("train", "predict", "collect_rollouts", "_sample_action")
         )
-        self._collector = ActorCriticCollector(self, self._learners.checks)
+        self._collector = ActorCriticCollector(self, self._learners, self._replay)
 
     def _make_learner(self, fused: bool) -> ActorCriticLearner:
         if not fused:
@@ -184,9 +185,26 @@ class ActorCritic(OffPolicyExtension):
             learner.learn(batch_size, with_actor, self.target_update is None and self._moves_targets(step))
             self._n_updates += 1
             self.target_networks.advance("gradient_steps")
+        self._record_training(learner)
+
+    def _record_training(self, learner: ActorCriticLearner) -> None:
         self._logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, mean in learner.take_means().items():
             self._logger.record(f"train/{name}", mean)
+
+    def _trains_steadily(self) -> bool:
+        """Whether every update has the settings of the last, and no target follows a rule outside the learner."""
+        rates = (self.learning_rate, self.actor_learning_rate, self.critic_learning_rate)
+        schedule = getattr(self.lr_schedule, "value_schedule", None)  # which users also assign
+        are_constant = type(schedule) is ConstantSchedule and all(isinstance(rate, Real | None) for rate in rates)
+        return are_constant and self.target_update is None and not self.target_networks.updaters
+
+    def _train_as_before(self, learner: FusedActorCriticLearner, gradient_steps: int) -> None:
+        """Stand in for `train` while the model `_trains_steadily`, but leave the log to `_record_training`."""
+        for step in range(gradient_steps):
+            learner.repeat((self._n_updates + 1) % self.policy_delay == 0, self._moves_targets(step))
+            self._n_updates += 1
+        learner.end_series()
 
     def _moves_targets(self, step: int) -> bool:
         """Whether SB3 updates its targets after the coming update. `step` counts within one call of `train`."""
@@ -231,7 +249,7 @@ class ActorCritic(OffPolicyExtension):
         uses_policy = self.num_timesteps >= random_steps or (self.use_sde and self.use_sde_at_warmup)
         if uses_policy and isinstance(learner, FusedActorCriticLearner):
             assert self._last_obs is not None
-            return learner.act(self._last_obs, noise=action_noise)
+            return learner.act(self._last_obs, action_noise)
         actions, stored = super()._sample_action(random_steps, action_noise, n_envs)
         return self._within_bounds(actions), stored
 

@@ -12,7 +12,7 @@ import numpy as np
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import TrainFreq
 
-from sb3_ext.collectors.base import Collector, QModel
+from sb3_ext.collectors.base import Collector, OffPolicyModel, QModel
 from sb3_ext.collectors.callbacks import CallbackSchedule
 from sb3_ext.collectors.compiled import CompiledStep
 from sb3_ext.envs.probing import runs_users_code
@@ -70,7 +70,7 @@ class Stretches:
         self._unlogged_loss: float | None = None
 
     @staticmethod
-    def suit(model: QModel) -> bool:
+    def suit(model: OffPolicyModel) -> bool:
         logger = cast(StretchingModel, model).logger
         has_stock_logger = type(logger) is Logger and not is_replaced(logger, "record")
         return has_stock_logger and not any(is_replaced(model, hook) for hook in _SKIPPED_HOOKS)

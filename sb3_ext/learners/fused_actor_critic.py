@@ -22,20 +22,23 @@ from torch import Tensor, nn
 
 from sb3_ext.engine.kernels import actor_critic as kernels
 from sb3_ext.engine.kernels.launch import Packed, count_shards, pack, run_update
+from sb3_ext.engine.kernels.q_learning import Q_LAYOUT
 from sb3_ext.engine.network import FusedNetwork, Graph
 from sb3_ext.engine.optimizing import non_finite
 from sb3_ext.engine.support import Unsupported, check_methods, check_observations, require
 from sb3_ext.engine.workspace import Block, Features, Workspace
 from sb3_ext.learners.actor_critic import ActorCriticLearner, Model, SACModel, TD3Model
-from sb3_ext.learners.replay import ReplaySource
+from sb3_ext.learners.replay import CompiledReplay, ReplaySource, WorkspaceSampling
 from sb3_ext.policies.actor_critic import with_layer_norm_critics
+from sb3_ext.replay.batch import Batch
+from sb3_ext.replay.samplers import PrioritizedSampler
 from sb3_ext.replay.storage import Observations
 
 _PLANS_KEPT = 8
 _POLICIES = (td3.TD3Policy, td3.MultiInputPolicy, sac.SACPolicy, sac.MultiInputPolicy)
 _KNOWN: list[type] = [td3.Actor, sac.Actor, ContinuousCritic, nn.Hardtanh, *_POLICIES]
 _KNOWN += [with_layer_norm_critics(policy) for policy in _POLICIES]
-_NO_DRAWS, _NO_NOISE = np.zeros((0, 0, 0), np.float32), np.zeros((0, 0), np.float32)
+_NETWORKS = {"critic": kernels.CRITIC, "actor": kernels.ACTOR}
 
 
 class ActorWiring(NamedTuple):
@@ -56,7 +59,7 @@ class Networks(NamedTuple):
     q_networks: Sequence[Sequence[nn.Module]]
     n_features: int
     n_actions: int
-    bounds: np.ndarray  # [2, actions]
+    action_space: spaces.Box
 
 
 class FusedActorCriticLearner(ActorCriticLearner[Model]):
@@ -87,14 +90,18 @@ class FusedActorCriticLearner(ActorCriticLearner[Model]):
         self._space, self._features = policy.action_space, Features(policy.observation_space)
         assert isinstance(self._space, spaces.Box)
         self._action_type = np.result_type(self._space.low, np.float32)
-        bounds = np.array([self._space.low.ravel(), self._space.high.ravel()], np.float64)
         q_networks = list(map(_layers, self._q_networks))
         self._n_actions = self._space.low.size
-        networks = Networks(self._actor, self._critic, wiring, q_networks, self._features.size, self._n_actions, bounds)
-        self._acting = lru_cache(_PLANS_KEPT)(partial(_acting, networks))
+        networks = Networks(
+            self._actor, self._critic, wiring, q_networks, self._features.size, self._n_actions, self._space
+        )
+        self._acting = lru_cache(_PLANS_KEPT)(partial(ActingPlan, networks))
         self._plan = lru_cache(_PLANS_KEPT)(partial(Plan, networks))
         self._plan(1)  # finds the layers that do not fit
         self._measures: defaultdict[str, list[float]] = defaultdict(list)
+        self._earlier_measures: dict[str, list[float]] = {}
+        self._sampling: WorkspaceSampling | None = None
+        self._trained = [self._actor, self._critic]
         self._critic.take_over()
         self._actor.take_over()  # last, since it watches the whole policy
 
@@ -113,31 +120,76 @@ class FusedActorCriticLearner(ActorCriticLearner[Model]):
     def is_reusable(self) -> bool:
         return self._actor.classes.is_unchanged()
 
-    def act(
-        self, observations: Observations, deterministic: bool = False, noise: ActionNoise | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Choose a batch of actions, with `noise` added in [-1, 1]. Return them in the env's bounds, and in those."""
+    def act(self, observations: Observations, noise: ActionNoise | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Choose each env's action, with `noise` added in [-1, 1]. Return them in the env's bounds, and in those."""
         features = self._features(observations)
-        shape = len(features), self._n_actions
-        scaled, actions, offsets = np.empty(shape, np.float32), np.empty(shape), _NO_NOISE
-        shaped = len(features), *(self._space.shape or ())
-        draws = _NO_DRAWS if deterministic else self._draws_for_acting(len(features))
+        plan = self._acting(len(features))
+        self._draw_for_acting(plan)
         if noise is not None:
-            offsets = np.empty(shape, np.float32)
-            offsets.reshape(shaped)[...] = noise()
-        kernels.act(self._acting(len(features)), features, draws, offsets, scaled, actions)
-        return actions.astype(self._action_type).reshape(shaped), scaled.reshape(shaped)
+            plan.noise[...] = noise()
+        kernels.act(plan.packed, features, noise is not None)
+        return plan.actions.astype(self._action_type), plan.scaled.copy()
 
-    def _draws_for_acting(self, n_envs: int) -> np.ndarray:
-        return _NO_DRAWS
+    def _draw_for_acting(self, plan: "ActingPlan") -> None:
+        """Fill the plan's draws, if the actor is stochastic."""
+
+    def learn(self, batch_size: int, with_actor: bool, moves_targets: bool) -> None:
+        plan, indices = self._sample(batch_size)
+        for network in self._trained:
+            network.optimizers[0].sync()
+        self._configure(plan)
+        self._update(plan, with_actor, moves_targets)
+        if indices is not None and self._replay.wants_errors:
+            self._replay.update_priorities(indices, plan.views["errors"].read().ravel())
+
+    def can_repeat(self, replay: CompiledReplay | None) -> bool:
+        """Whether the last batch was a uniform draw from these arrays."""
+        return self._sampling is not None and self._sampling.replay is replay and not self._replay.wants_errors
+
+    def repeat(self, with_actor: bool, moves_targets: bool) -> None:
+        """`learn` with the batch size, the rates and the settings of the last update, if it `can_repeat`."""
+        assert self._sampling is not None
+        self._sampling.draw()
+        self._update(self._sampled_plan, with_actor, moves_targets)
+
+    def end_series(self) -> None:
+        """Start the means anew, as `take_means` would. A measure keeps its last mean until there is another."""
+        self._earlier_measures |= self._measures
+        self._measures = defaultdict(list)
+
+    @property
+    def has_means(self) -> bool:
+        """Whether a series has ended since `take_means`."""
+        return bool(self._earlier_measures)
 
     def take_means(self) -> dict[str, float]:
-        measures, self._measures = self._measures, defaultdict(list)
+        self.end_series()
+        measures, self._earlier_measures = self._earlier_measures, {}
         return {name: sum(values) / len(values) for name, values in measures.items()}
 
+    def _configure(self, plan: "Plan") -> None:
+        """Write the model's settings into the plan."""
+        raise NotImplementedError
+
+    def _update(self, plan: "Plan", with_actor: bool, moves_targets: bool) -> None:
+        """Learn from the batch in the plan's workspace."""
+        raise NotImplementedError
+
     def _sample(self, batch_size: int) -> tuple["Plan", np.ndarray | None]:
-        """Draw a batch into a workspace. Return its plan, and the batch's indices."""
-        batch = self._replay.draw(batch_size)
+        """Draw a batch into a workspace, in one kernel where the buffer allows. Return its plan and its indices."""
+        replay, sampling = self._replay, self._sampling
+        if (compiled := replay.compiled()) is None or compiled.buffer.action_dim != self._n_actions:
+            self._sampling = None
+            return self._load(replay.draw(batch_size))
+        replay.share_gamma(buffer := compiled.buffer)
+        if sampling is None or not sampling.is_for(compiled, batch_size):
+            plan = self._sampled_plan = self._plan(batch_size)
+            workspace = plan.batch_layout, plan.learning.values, plan.places
+            sampling = self._sampling = WorkspaceSampling(compiled, *workspace, self._features)
+        sampling.draw(buffer.sampler.beta_at(replay.clocks()) if type(buffer.sampler) is PrioritizedSampler else 0.0)
+        return self._sampled_plan, sampling.indices
+
+    def _load(self, batch: Batch) -> tuple["Plan", np.ndarray | None]:
         batch = batch if isinstance(batch.rewards, np.ndarray) else batch.to_arrays()
         plan = self._plan(len(batch.rewards))
         views = plan.views
@@ -151,20 +203,10 @@ class FusedActorCriticLearner(ActorCriticLearner[Model]):
             views["weights"].write(batch.weights)
         return plan, batch.indices
 
-    def _step_critic(self, plan: "Plan", indices: np.ndarray | None, tau: float) -> None:
-        self._critic.optimizers[0].sync()
-        self._step("critic", plan, kernels.CRITIC, self._model.critic_max_grad_norm, tau)
-        if indices is not None and self._replay.wants_errors:
-            self._replay.update_priorities(indices, plan.views["errors"].read().ravel())
-
-    def _step_actor(self, plan: "Plan", tau: float = 0.0) -> float:
-        """Step on the batch that the critics have just learned from. Return the actions' mean log-probability."""
-        self._actor.optimizers[0].sync()
-        return self._step("actor", plan, kernels.ACTOR, self._model.actor_max_grad_norm, tau)
-
-    def _step(self, name: str, plan: "Plan", network: int, max_norm: float | None, tau: float) -> float:
-        max_norm = math.inf if max_norm is None else float(max_norm)
-        loss, norm, log_prob = run_update(kernels.update, plan.n_shards, plan.packed, network, max_norm, float(tau))
+    def _step(self, name: str, plan: "Plan", max_norm: float | None, tau: float) -> float:
+        """Step the `critic`, or after it the `actor`, whose actions' mean log-probability is then returned."""
+        limit = math.inf if max_norm is None else float(max_norm)
+        loss, norm, log_prob = run_update(kernels.update, plan.n_shards, plan.packed, _NETWORKS[name], limit, tau)
         self._note_step(name, loss, norm)
         return log_prob
 
@@ -186,15 +228,19 @@ class FusedTD3Learner(FusedActorCriticLearner[TD3Model]):
             model, replay, ActorWiring([], {"means": _layers(model.actor.mu)}, {"kind": kernels.DETERMINISTIC})
         )
 
-    def learn(self, batch_size: int, with_actor: bool, moves_targets: bool) -> None:
-        model, (plan, indices) = self._model, self._sample(batch_size)
+    def _configure(self, plan: "Plan") -> None:
+        model = self._model
         n_targets = len(model._bootstrap_networks("actor")), len(model._bootstrap_networks("critic"))
         plan.configure(*n_targets, noise_clip=model.target_noise_clip)
-        plan.draw("next_draws", model.target_policy_noise)
-        tau = model.tau if moves_targets else 0.0
-        self._step_critic(plan, indices, tau)
+
+    def _update(self, plan: "Plan", with_actor: bool, moves_targets: bool) -> None:
+        model = self._model
+        if model.target_noise_clip:  # DDPG's is 0
+            plan.draw("next_draws", model.target_policy_noise)
+        tau = float(model.tau) if moves_targets else 0.0
+        self._step("critic", plan, model.critic_max_grad_norm, tau)
         if with_actor:
-            self._step_actor(plan, tau)
+            self._step("actor", plan, model.actor_max_grad_norm, tau)
 
 
 class FusedSACLearner(FusedActorCriticLearner[SACModel]):
@@ -211,7 +257,7 @@ class FusedSACLearner(FusedActorCriticLearner[SACModel]):
         parts = [actor.action_dist, actor.action_dist.bijector] if actor.use_sde else [actor.action_dist]
         for part in parts:
             check_methods(part, type(part).__name__)
-        self._log_std, self._ent_coef = wiring.log_std, None
+        self._uses_sde, self._ent_coef = actor.use_sde, None
         if model.log_ent_coef is not None:
             if model.ent_coef_optimizer is None:
                 raise Unsupported("an entropy coefficient without its optimizer")
@@ -219,6 +265,7 @@ class FusedSACLearner(FusedActorCriticLearner[SACModel]):
         super().__init__(model, replay, wiring, parts)
         if self._ent_coef:
             self._ent_coef.network.take_over()
+            self._trained.append(self._ent_coef.network)
 
     def can_act(self) -> bool:
         return super().can_act() and self._model.actor.action_dist is self._distribution
@@ -232,29 +279,32 @@ class FusedSACLearner(FusedActorCriticLearner[SACModel]):
             and (learned is None or (optimizer is not None and learned.network.can_train(optimizer)))
         )
 
-    def _draws_for_acting(self, n_envs: int) -> np.ndarray:
-        if self._log_std is None:
-            return torch.randn(n_envs, 1, self._n_actions, dtype=torch.float32).numpy()
+    def _draw_for_acting(self, plan: "ActingPlan") -> None:
+        if not self._uses_sde:
+            plan.drawn.normal_()
+            return
         matrices = self._distribution.exploration_matrices
-        if n_envs == 1 or n_envs != len(matrices):  # as SB3 chooses
-            matrices = self._distribution.exploration_mat[None]
-        if matrices.shape[1:] != self._log_std.shape:
-            raise RuntimeError(f"gSDE's matrices must have the shape {tuple(self._log_std.shape)}")
-        return np.ascontiguousarray(matrices.detach().numpy(), np.float32)
+        has_one_each = len(matrices) == len(plan.drawn) > 1  # as SB3 chooses
+        plan.drawn.copy_((matrices if has_one_each else self._distribution.exploration_mat).detach())
 
-    def learn(self, batch_size: int, with_actor: bool, moves_targets: bool) -> None:
-        model, (plan, indices), learned = self._model, self._sample(batch_size), self._ent_coef
-        ent_coef = math.exp(learned.value) if learned else float(model.ent_coef_tensor)
-        self._measures["ent_coef"].append(ent_coef)
+    def _configure(self, plan: "Plan") -> None:
+        model = self._model
+        ent_coef = 0.0 if self._ent_coef else float(model.ent_coef_tensor)
         plan.configure(0, len(model._bootstrap_networks("critic")), ent_coef=ent_coef, loss_scale=0.5)
-        if self._log_std is not None:
+
+    def _update(self, plan: "Plan", with_actor: bool, moves_targets: bool) -> None:
+        model, learned = self._model, self._ent_coef
+        if learned:
+            plan.ent_coef[0] = math.exp(learned.value)
+        self._measures["ent_coef"].append(plan.ent_coef.item())
+        if self._uses_sde:
             plan.draw_matrix()
         else:
             for name in ("draws", "next_draws") if with_actor else ("next_draws",):
                 plan.draw(name)
-        self._step_critic(plan, indices, model.tau if moves_targets else 0.0)
+        self._step("critic", plan, model.critic_max_grad_norm, float(model.tau) if moves_targets else 0.0)
         if with_actor:
-            log_prob = self._step_actor(plan)
+            log_prob = self._step("actor", plan, model.actor_max_grad_norm, 0.0)
             if learned:
                 gradient = -(log_prob + float(model.target_entropy))
                 self._note_step("ent_coef", learned.value * gradient, abs(gradient))
@@ -304,7 +354,6 @@ class LearnedNumber:
         return self._weights.item(0)
 
     def descend(self, gradient: float) -> None:
-        self.network.optimizers[0].sync()
         kernels.descend(self._packed, gradient)
 
     @cached_property
@@ -337,7 +386,7 @@ class Plan:
         self.views["shares"].fill(1 / batch_size)
 
         self.learning = kernels.Learning(
-            layout=space.layout(kernels.LAYOUT, blocks, **fields, n_critics=n_critics, n_samples=space.n_samples),
+            layout=space.layout(kernels.LAYOUT, blocks, **fields, n_critics=n_critics),
             values=space.values,
             actor=_trained(actor, space, of_actor),
             critic=_trained(critic, space, of_critic),
@@ -345,6 +394,11 @@ class Plan:
             settings=np.zeros(1, kernels.SETTINGS),
             measures=np.zeros((self.n_shards, 2)),
         )
+        self.ent_coef = self.learning.settings["ent_coef"]
+        batch = {name: blocks[name] for name in kernels.BATCH_ROWS}
+        self.batch_layout = space.layout(Q_LAYOUT, batch, n_tasks=1, n_samples=space.n_samples, n_features=n_features)
+        shards, samples = np.divmod(np.arange(batch_size), space.n_samples)
+        self.places = shards * space.values[0].size + samples  # of each transition's column
         self._sde = None if wiring.log_std is None else np.zeros((3, *wiring.log_std.shape), np.float32)
         self._draws = np.zeros((batch_size, n_actions), np.float32)
         self._drawn = torch.from_numpy(self._draws if self._sde is None else self._sde[kernels.DRAWS])
@@ -370,12 +424,20 @@ class Plan:
         torch.randn_like(self._drawn)  # SB3 also draws an env's own matrix, which no update uses
 
 
-def _acting(networks: Networks, n_envs: int) -> Packed:
-    space = Workspace(n_envs)
-    operations, blocks, fields = _lay_out_actor(networks, space)
-    space.allocate()
-    layout = space.layout(kernels.LAYOUT, blocks, **fields)
-    return pack(kernels.Acting(layout, space.values, operations, networks.actor.parameters, networks.bounds))
+class ActingPlan:
+    """The actor laid out for one number of envs. `noise`, `scaled` and `actions` have the shape of their actions."""
+
+    def __init__(self, networks: Networks, n_envs: int) -> None:
+        space, action_space, log_std = Workspace(n_envs), networks.action_space, networks.wiring.log_std
+        operations, blocks, fields = _lay_out_actor(networks, space)
+        space.allocate()
+        bounds = np.array([action_space.low.ravel(), action_space.high.ravel()], np.float64)
+        draws = np.zeros((n_envs, 1 if log_std is None else len(log_std), networks.n_actions), np.float32)
+        flat = [np.zeros((n_envs, networks.n_actions), dtype) for dtype in (np.float32, np.float32, np.float64)]
+        self.noise, self.scaled, self.actions = (array.reshape(n_envs, *action_space.shape) for array in flat)
+        self.drawn = torch.from_numpy(draws)
+        layout, parameters = space.layout(kernels.LAYOUT, blocks, **fields), networks.actor.parameters
+        self.packed = pack(kernels.Acting(layout, space.values, operations, parameters, bounds, draws, *flat))
 
 
 def _lay_out_actor(networks: Networks, space: Workspace) -> tuple[np.ndarray, dict[str, Block], dict[str, float]]:

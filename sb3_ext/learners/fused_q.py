@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from stable_baselines3.dqn import policies as sb3
 from torch import nn
 
-from sb3_ext.engine.kernels import q_learning, q_replay
+from sb3_ext.engine.kernels import q_learning
 from sb3_ext.engine.kernels.launch import Packed, count_shards, pack, run_update
 from sb3_ext.engine.network import FusedNetwork, Graph
 from sb3_ext.engine.optimizing import non_finite
@@ -18,7 +18,7 @@ from sb3_ext.engine.support import check_observations, require
 from sb3_ext.engine.workspace import Block, Features, Workspace, round_up
 from sb3_ext.envs.tasks import TaskGrid, tasks_in_turn
 from sb3_ext.learners.q import QLearner, QObjective, UpdateDetails
-from sb3_ext.learners.replay import CompiledReplay, ReplaySource
+from sb3_ext.learners.replay import CompiledReplay, ReplaySource, WorkspaceSampling
 from sb3_ext.networks.q_network import MultiTaskQNetwork, QNetwork
 from sb3_ext.policies.dqn import DQNPolicy, MultiInputPolicy
 from sb3_ext.replay.batch import Batch
@@ -28,7 +28,6 @@ from sb3_ext.rules.distributions import Categorical, Quantile, Scalar
 from sb3_ext.rules.losses import Huber, Loss, SquaredError
 
 _PLANS_KEPT = 8
-_RAW_REWARDS = np.zeros(0), math.inf
 _ALL = slice(None)
 _DISTRIBUTIONS = {Scalar: q_learning.SCALAR, Quantile: q_learning.QUANTILE, Categorical: q_learning.CATEGORICAL}
 
@@ -42,36 +41,12 @@ class LoadedBatch(NamedTuple):
     cells: np.ndarray | slice = _ALL  # where its rows lie there
 
 
-class CompiledSampling:
-    """Draws batches of one size from a buffer's arrays, straight into a plan's workspace."""
+class CompiledSampling(WorkspaceSampling):
+    """Draws batches into a plan's workspace."""
 
     def __init__(self, replay: CompiledReplay, plan: "QPlan", features: Features) -> None:
-        self.replay, self._features, buffer = replay, features, replay.buffer
-        self.n_steps, self._gamma = buffer.n_steps, buffer.gamma
-        self._drawn, self._last = np.zeros(plan.batch_size, np.int64), np.zeros(plan.batch_size, np.int64)
-        self.batch = LoadedBatch(plan, self._drawn)
-        self._powers = self._gamma ** np.arange(self.n_steps, dtype=np.float32)
-        workspace = plan.program.layout, plan.program.values, plan.places
-        windows = self._drawn, self._last, np.zeros((plan.batch_size, self.n_steps), np.float32)
-        self._arguments = pack(q_replay.Sampling(replay.for_sampling, *workspace, *windows))
-
-    def is_for(self, replay: CompiledReplay, batch_size: int) -> bool:
-        buffer = replay.buffer
-        settings = buffer.n_steps, buffer.gamma, batch_size
-        return replay is self.replay and settings == (self.n_steps, self._gamma, self.batch.plan.batch_size)
-
-    def draw(self, beta: float = 0.0) -> None:
-        replay = self.replay
-        with replay.lock:
-            q_replay.sample(self._arguments, self._gamma, beta)
-        if replay.samples_observations:
-            return
-        storage, (scales, limit) = replay.buffer.storage, _RAW_REWARDS
-        before, after = storage.read(self._drawn), storage.read_next(self._last)
-        if normalizer := replay.normalizer:
-            before, after = normalizer.normalize_obs(before), normalizer.normalize_obs(after)
-            scales, limit = normalizer.reward_scaling()
-        q_replay.complete(self._arguments, self._features(before), self._features(after), scales, limit, self._powers)
+        super().__init__(replay, plan.program.layout, plan.program.values, plan.places, features)
+        self.batch = LoadedBatch(plan, self.indices)
 
 
 class FusedQLearner(QLearner[LoadedBatch]):

@@ -1,5 +1,6 @@
 """A model's replay buffer, as its learner draws from it."""
 
+import math
 from operator import attrgetter, is_
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.engine.kernels import q_replay
 from sb3_ext.engine.kernels.launch import pack
 from sb3_ext.engine.support import Watch
+from sb3_ext.engine.workspace import Features
 from sb3_ext.envs.kernels import LONGEST_SUM
 from sb3_ext.envs.normalizing import CompiledNormalizer
 from sb3_ext.learners.base import Checks
@@ -22,6 +24,7 @@ from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.randomness import global_generator
 from sb3_ext.rules.schedules import Clocks
 
+_RAW_REWARDS = np.zeros(0), math.inf
 _written_parts = attrgetter("actions", "rewards", "dones", "timeouts", "storage", "sampler")
 
 
@@ -62,6 +65,41 @@ class CompiledReplay:
     def is_current(self) -> bool:
         has_normalizer = self.normalizer is None or self.normalizer.is_current()
         return has_normalizer and self._watch.is_unchanged() and global_generator()[1] is self.lock
+
+
+class WorkspaceSampling:
+    """Draws batches of one size from a buffer's arrays, straight into a workspace.
+
+    :param layout: one `Q_LAYOUT`, which says where the parts of a batch lie in `values`
+    :param places: where each transition's column starts there
+    """
+
+    def __init__(
+        self, replay: CompiledReplay, layout: np.ndarray, values: np.ndarray, places: np.ndarray, features: Features
+    ) -> None:
+        self.replay, self._features, buffer = replay, features, replay.buffer
+        self.n_steps, self._gamma = buffer.n_steps, buffer.gamma
+        self.indices, self._last = np.zeros(len(places), np.int64), np.zeros(len(places), np.int64)
+        self._powers = self._gamma ** np.arange(self.n_steps, dtype=np.float32)
+        windows = self.indices, self._last, np.zeros((len(places), self.n_steps), np.float32)
+        self._arguments = pack(q_replay.Sampling(replay.for_sampling, layout, values, places, *windows))
+
+    def is_for(self, replay: CompiledReplay, batch_size: int) -> bool:
+        settings = replay.buffer.n_steps, replay.buffer.gamma, batch_size
+        return replay is self.replay and settings == (self.n_steps, self._gamma, len(self.indices))
+
+    def draw(self, beta: float = 0.0) -> None:
+        replay = self.replay
+        with replay.lock:
+            q_replay.sample(self._arguments, self._gamma, beta)
+        if replay.samples_observations:
+            return
+        storage, (scales, limit) = replay.buffer.storage, _RAW_REWARDS
+        before, after = storage.read(self.indices), storage.read_next(self._last)
+        if normalizer := replay.normalizer:
+            before, after = normalizer.normalize_obs(before), normalizer.normalize_obs(after)
+            scales, limit = normalizer.reward_scaling()
+        q_replay.complete(self._arguments, self._features(before), self._features(after), scales, limit, self._powers)
 
 
 class ReplaySource:
@@ -119,7 +157,7 @@ class ReplaySource:
 
 
 def _compile(buffer: buffers.ReplayBuffer | None, normalizer: VecNormalize | None) -> CompiledReplay | None:
-    if not (isinstance(buffer, ReplayBuffer) and _are_indices(buffer.action_space) and (steps := buffer.step_arrays())):
+    if not (isinstance(buffer, ReplayBuffer) and _has_plain_actions(buffer) and (steps := buffer.step_arrays())):
         return None
     if normalizer is None:
         return CompiledReplay(buffer, steps, None)
@@ -127,5 +165,9 @@ def _compile(buffer: buffers.ReplayBuffer | None, normalizer: VecNormalize | Non
     return CompiledReplay(buffer, steps, stand_in) if stand_in and buffer.n_steps <= LONGEST_SUM else None
 
 
-def _are_indices(space: spaces.Space) -> bool:
+def _has_plain_actions(buffer: ReplayBuffer) -> bool:
+    """Whether a learner takes the stored actions as they are: they are indices, or vectors of floats."""
+    space = buffer.action_space
+    if isinstance(space, spaces.Box):
+        return buffer.actions.dtype == np.float32 and buffer.actions.shape[2:] == (space.low.size,)
     return isinstance(space, spaces.Discrete) and (space.start, space.dtype) == (0, "int64")

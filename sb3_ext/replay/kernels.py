@@ -203,7 +203,7 @@ def add_step(
     dones: np.ndarray,
 ) -> None:
     """Do what `ReplayBuffer.add` does for a step of every env, but leave time limits and masks to the caller."""
-    n_rows, n_envs = replay.rewards.shape
+    (n_rows, n_envs), n_axes = replay.rewards.shape, replay.actions.shape[1]
     for env in range(n_envs):
         row = replay.written[env] % n_rows
         index = row * n_envs + env
@@ -212,7 +212,9 @@ def add_step(
             replay.next_observations[index, feature] = next_observations[env, feature]
         for head in range(replay.head_masks.shape[1]):
             replay.head_masks[index, head] = uniform(generator) < replay.bootstrap_probability
-        replay.actions[index, 0], replay.rewards[row, env] = actions[env], rewards[env]
+        for axis in range(n_axes):
+            replay.actions[index, axis] = actions.flat[env * n_axes + axis]
+        replay.rewards[row, env] = rewards[env]
         replay.dones[row, env], replay.timeouts[row, env] = dones[env] != 0, 0
         replay.written[env] += 1
         if len(replay.trees.nodes):

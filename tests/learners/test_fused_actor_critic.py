@@ -10,7 +10,9 @@ import torch
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
@@ -178,12 +180,11 @@ def test_a_callback_gets_sb3s_locals_and_changes_no_bit(name, options):
 def test_actions_are_the_policys(options, actions):
     model = fused_model(options[0], env=noise_env(actions=actions), **options[1])
     for observation in (np.random.normal(size=(11, 3)), np.float32([[1e6, 0, 0]])):
-        for deterministic in (True, False):
-            torch.manual_seed(0)
-            ours, _ = model._learners.for_acting().act(observation, deterministic)
-            torch.manual_seed(0)
-            assert_same(ours, model.policy.predict(observation, deterministic=deterministic)[0], atol=1e-5)
-            assert ((actions.low <= ours) & (ours <= actions.high)).all()
+        torch.manual_seed(0)
+        ours, _ = model._learners.for_acting().act(observation)
+        torch.manual_seed(0)
+        assert_same(ours, model.policy.predict(observation)[0], atol=1e-5)
+        assert ((actions.low <= ours) & (ours <= actions.high)).all()
 
 
 @pytest.mark.parametrize(("name", "options"), [("TD3", {}), ("SAC", {"use_sde": True})])
@@ -284,6 +285,40 @@ def test_a_model_that_nobody_changes_keeps_its_learner(name, options):
     for _ in range(2):
         model.learn(12, OnStep(lambda _: learners.add(model._learners.current)))
     assert len(learners) == 1
+
+
+class Rows(KVWriter):
+    def __init__(self):
+        self.rows = []
+
+    def write(self, key_values, key_excluded, step=0):
+        self.rows.append({key: value for key, value in key_values.items() if not key.startswith("time/")})
+
+
+STRETCHES = [
+    ("DDPG", {"action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(1), np.ones(1))}),
+    ("TD3", {"policy_delay": 3}),
+    ("TD3", {"learning_rate": "lin_0.01", "target_update": {"type": "polyak", "clock": "env_steps"}}),
+    ("SAC", {"train_freq": 3, "gradient_steps": -1, "target_update_interval": 2, "n_steps": 2}),
+    ("SAC", {"use_sde": True, "sde_sample_freq": 2, "train_freq": 4}),
+    ("SAC", {"replay": "prioritized"}),
+]
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+@pytest.mark.parametrize(("name", "options"), STRETCHES)
+def test_stretches_and_compiled_replay_give_the_bits_and_the_log_of_single_steps(name, options, normalizes):
+    def run(stepwise):
+        env = make_vec_env("Pendulum-v1", 2, seed=0, env_kwargs={"max_episode_steps": 11})
+        model = fused_model(name, env=VecNormalize(env) if normalizes else env, **copy.deepcopy(options))
+        model.set_logger(Logger(None, [log := Rows()]))
+        if stepwise:
+            model.replay_buffer.draw = model.replay_buffer.draw  # a replaced method rules the kernels out
+        model.learn(72, OnStep(lambda _: None) if stepwise else None, log_interval=2).dump_logs()
+        assert (model._learners.current._sampling is None) == stepwise != model._collector._may_stretch
+        return model.get_parameters(), model.replay_buffer.state_dict(), log.rows
+
+    assert_same(run(stepwise=False), run(stepwise=True))
 
 
 def test_a_callback_can_set_the_entropy_coefficient():

@@ -55,12 +55,12 @@ _LARGEST_UNSQUASHED = math.atanh(_LARGEST_ACTION)
 
 # The critics read `inputs` and `input_actions` as one block. The actor reads `inputs` and fills the next three.
 _NETWORK_ROWS = ("inputs", "input_actions", "latent", "means", "log_stds", "q_values")
-_BATCH_ROWS = ("observations", "next_observations", "actions", "rewards", "discounts", "terminals", "weights")
+BATCH_ROWS = ("observations", "next_observations", "actions", "rewards", "discounts", "terminals", "weights")
 _OTHER_ROWS = ("shares", "draws", "next_draws", "log_probs", "noises", "variances", "totals", "errors")
-_SIZES = ("stride", "n_columns", "n_samples", "n_features", "n_actions", "n_latent", "n_critics")
+_SIZES = ("stride", "n_columns", "n_features", "n_actions", "n_latent", "n_critics")
 LAYOUT = np.dtype(
     [
-        *((name, np.int64) for name in (*_SIZES, *_NETWORK_ROWS, *_BATCH_ROWS, *_OTHER_ROWS)),
+        *((name, np.int64) for name in (*_SIZES, *_NETWORK_ROWS, *BATCH_ROWS, *_OTHER_ROWS)),
         *((name, np.int64) for name in ("kind", "log_std", "use_expln")),  # `log_std` is where gSDE's weights start
         *((name, np.float64) for name in ("lowest", "highest")),  # the limits of `log_stds`, or with gSDE of `means`
         ("epsilon", np.float64),
@@ -82,6 +82,10 @@ class Acting(NamedTuple):
     operations: np.ndarray
     parameters: Parameters
     bounds: np.ndarray  # [2, actions]: the env's lowest and highest actions
+    draws: np.ndarray  # normal ones as [envs, 1, actions], or gSDE's matrices as [envs, latent, actions]
+    noise: np.ndarray  # [envs, actions]
+    scaled: np.ndarray  # [envs, actions], the result in [-1, 1]
+    actions: np.ndarray  # the same within the bounds, in float64
 
 
 class Trained(NamedTuple):
@@ -106,15 +110,9 @@ class Learning(NamedTuple):
 
 
 @kernel()
-def act(
-    packed: Packed, features: np.ndarray, draws: np.ndarray, noise: np.ndarray, scaled: np.ndarray, actions: np.ndarray
-) -> None:
-    """Fill `scaled` with each env's action in [-1, 1], and `actions` with the same within the env's bounds.
-
-    :param draws: normal ones as [envs, 1, actions], or gSDE's matrices as [envs or 1, latent, actions]; empty for none
-    :param noise: added to the scaled actions, unless it is empty
-    """
-    layout, values, operations, parameters, bounds = packed.contents
+def act(packed: Packed, features: np.ndarray, adds_noise: bool) -> None:
+    """Choose each env's action while training."""
+    layout, values, operations, parameters, bounds, draws, noise, scaled, actions = packed.contents
     at = layout[0]
     for env in range(len(features)):
         for feature in range(at.n_features):
@@ -125,16 +123,16 @@ def act(
             action: float = np.float64(values[0, at.means + axis, env])
             if at.kind == STATE_DEPENDENT:
                 action = _within(action, at.lowest, at.highest)
-                for unit in range(at.n_latent if len(draws) else 0):
-                    action += values[0, at.latent + unit, env] * draws[env % len(draws), unit, axis]
-            elif at.kind == GAUSSIAN and len(draws):
+                for unit in range(at.n_latent):
+                    action += values[0, at.latent + unit, env] * draws[env, unit, axis]
+            elif at.kind == GAUSSIAN:
                 log_std = _within(np.float64(values[0, at.log_stds + axis, env]), at.lowest, at.highest)
                 action += math.exp(log_std) * draws[env, 0, axis]
             if at.kind != DETERMINISTIC:
                 action = math.tanh(action)
                 if math.isnan(action):
                     raise NonFiniteError("the policy gave NaN: look for a NaN or an infinity in the observation")
-            if len(noise):
+            if adds_noise:
                 action = _within(action + noise[env, axis], np.float64(-1), np.float64(1))
             low, high = bounds[0, axis], bounds[1, axis]
             scaled[env, axis], actions[env, axis] = action, _within(low + 0.5 * (action + 1) * (high - low), low, high)

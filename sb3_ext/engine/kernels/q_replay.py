@@ -69,7 +69,7 @@ def store(
     generator, replay = packed.contents
     n_envs, n_features = len(replay.written), replay.observations.shape[1]
     fits = observations.shape == next_observations.shape == (n_envs, n_features)
-    if not (fits and len(actions) == len(rewards) == len(dones) == n_envs):
+    if not (fits and len(rewards) == len(dones) == n_envs and actions.size == n_envs * replay.actions.shape[1]):
         return False
     for env in range(n_envs):
         if dones[env] and not has_final_observations:
@@ -95,7 +95,8 @@ def sample(packed: Packed, gamma: float, beta: float) -> None:
         for feature in range(replay.observations.shape[1]):
             column[(at.observations + feature) * at.stride] = replay.observations[first, feature]
             column[(at.next_observations + feature) * at.stride] = replay.next_observations[end, feature]
-        column[at.actions * at.stride] = replay.actions[first, 0]
+        for axis in range(replay.actions.shape[1]):
+            column[(at.actions + axis) * at.stride] = replay.actions[first, axis]
         column[at.rewards * at.stride] = totals[0, position]
         column[at.discounts * at.stride] = totals[1, position]
         column[at.terminals * at.stride] = totals[2, position]
