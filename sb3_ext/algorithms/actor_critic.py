@@ -23,12 +23,14 @@ from sb3_ext.algorithms.options import ActorCriticOptions
 from sb3_ext.collectors.actor_critic import ActorCriticCollector
 from sb3_ext.collectors.callbacks import needed_checks
 from sb3_ext.engine.support import require
+from sb3_ext.envs.observations import Observations
 from sb3_ext.learners.actor_critic import ActorCriticLearner
 from sb3_ext.learners.base import Engine, LearnerChoice
 from sb3_ext.learners.fused_actor_critic import FusedActorCriticLearner
 from sb3_ext.learners.replay import ReplaySource
 from sb3_ext.policies.actor_critic import with_batch_norm_actor, with_layer_norm_critics
 from sb3_ext.policies.prediction import State as EpisodeState
+from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.schedules import ScheduleSpec
 from sb3_ext.rules.target_updates import TARGET_RULES, TargetNetworks, TargetUpdater, copy_network, weight_distance
 from sb3_ext.storage.snapshots import State
@@ -265,6 +267,13 @@ class ActorCritic(OffPolicyExtension):
         policy = averaged if deterministic and averaged is not None else self.policy
         actions, state = policy.predict(observation, state, episode_start, deterministic)
         return self._within_bounds(actions), state
+
+    def greedy_policy(self) -> Callable[[Observations], np.ndarray] | None:
+        learner = self._learners.for_acting()
+        acts_as_trained = self.target_networks.evaluation_network is None and not is_replaced(self, "predict")
+        return (
+            learner.act_deterministically if isinstance(learner, FusedActorCriticLearner) and acts_as_trained else None
+        )
 
     def _within_bounds(self, actions: np.ndarray) -> np.ndarray:
         """Rescaling from [-1, 1] can round past a bound that is not symmetric."""

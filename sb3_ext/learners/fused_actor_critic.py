@@ -130,6 +130,13 @@ class FusedActorCriticLearner(ActorCriticLearner[Model]):
         kernels.act(plan.packed, features, noise is not None)
         return plan.actions.astype(self._action_type), plan.scaled.copy()
 
+    def act_deterministically(self, observations: Observations) -> np.ndarray:
+        features = self._features(observations)
+        plan = self._acting(len(features))
+        plan.drawn.zero_()
+        kernels.act(plan.packed, features, False)
+        return plan.actions.astype(self._action_type)
+
     def _draw_for_acting(self, plan: "ActingPlan") -> None:
         """Fill the plan's draws, if the actor is stochastic."""
 

@@ -184,6 +184,7 @@ def test_actions_are_the_policys(options, actions):
         ours, _ = model._learners.for_acting().act(observation)
         torch.manual_seed(0)
         assert_same(ours, model.policy.predict(observation)[0], atol=1e-5)
+        assert_same(model.greedy_policy()(observation), model.predict(observation, deterministic=True)[0], atol=1e-5)
         assert ((actions.low <= ours) & (ours <= actions.high)).all()
 
 
