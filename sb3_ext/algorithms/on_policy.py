@@ -1,9 +1,11 @@
 """What A2C, PPO and MaskablePPO share: the choice of an engine, and a learning rate for the actor and the critic."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, cast
 
+import numpy as np
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -13,12 +15,14 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.algorithms.extension import Extension, ModelSchedule, read_parameters, sb3_arguments
 from sb3_ext.algorithms.options import OnPolicyOptions
 from sb3_ext.collectors.callbacks import needed_checks
-from sb3_ext.collectors.on_policy import OnPolicyModel, RolloutCollector
+from sb3_ext.collectors.on_policy import OnPolicyModel, RolloutCollector, within_bounds
 from sb3_ext.engine.support import require
+from sb3_ext.envs.observations import Observations
 from sb3_ext.errors import OptionError
 from sb3_ext.learners.base import Engine, LearnerChoice
 from sb3_ext.learners.fused_ppo import FusedPPOLearner
 from sb3_ext.learners.ppo import PPOLearner, TorchPPOLearner
+from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.schedules import ScheduleSpec
 from sb3_ext.storage.snapshots import State
 
@@ -54,6 +58,14 @@ class OnPolicyExtension(Extension, OnPolicyAlgorithm):
     @property
     def active_engine(self) -> str:
         return self._learners.for_training().engine
+
+    def greedy_policy(self) -> Callable[[Observations], np.ndarray] | None:
+        learner = self._learners.for_acting()
+        if learner.engine != "fused" or is_replaced(self, "predict"):
+            return None
+        if isinstance(self.action_space, spaces.Box):
+            return lambda observations: within_bounds(self.policy, learner.act(observations)[0])
+        return lambda observations: learner.act(observations)[0]
 
     # Setting up
 

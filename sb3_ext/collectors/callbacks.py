@@ -37,6 +37,7 @@ class CallbackSchedule:
 
     def __init__(self, callback: BaseCallback, checks: Checks) -> None:
         self.callback, self.due = callback, 0.0
+        self.others_due = 0.0  # as `due`, for a loop that gives the `observers` each step before it
         self._scheduled = None if checks.each_step else _scheduled_in(callback)
         self.observers = [cast(Observer, each).observe for each in self._scheduled or () if hasattr(each, "observe")]
         self._others = [each for each in self._scheduled or () if not hasattr(each, "observe")]
@@ -54,6 +55,7 @@ class CallbackSchedule:
         goes_on = self.callback.on_step()
         if self._scheduled is not None:
             self.due = min((callback.next_due() for callback in self._scheduled), default=math.inf)
+            self.others_due = min((callback.next_due() for callback in self._others), default=math.inf)
         return goes_on
 
 

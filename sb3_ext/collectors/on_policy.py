@@ -65,7 +65,7 @@ class RolloutCollector:
         if use_masking and not is_masking_supported(env):
             raise ValueError("the env has no action_masks(): add it, as with ActionMasker, or pass use_masking=False")
         if model.use_sde:
-            self._reset_noise(env)
+            learner().reset_noise(env.num_envs)
         callback.on_rollout_start()
         if self._schedule is None or checks.each_step:  # only a user's code brings another callback, or patches an env
             self._schedule, self._step_envs = CallbackSchedule(callback, checks), self._stepping.of(env)
@@ -74,16 +74,20 @@ class RolloutCollector:
 
         for n_steps in range(n_rollout_steps):
             if model.use_sde and model.sde_sample_freq > 0 and n_steps % model.sde_sample_freq == 0:
-                self._reset_noise(env)
+                learner().reset_noise(env.num_envs)
             if use_masking:
                 action_masks = np.array(env.env_method("action_masks"))
-            actions, step_values, step_log_probs = learner().act(model._last_obs, True, action_masks)
-            clipped_actions = self._within_bounds(actions) if is_box else actions
+            actions = learner().explore(model._last_obs, action_masks, rollout_buffer)
+            clipped_actions = within_bounds(model.policy, actions) if is_box else actions
             new_obs, rewards, dones, infos = step_envs(clipped_actions)
             model.num_timesteps += env.num_envs
-            if model.num_timesteps >= schedule.due:
+            if model.num_timesteps < schedule.others_due:
+                for observe in schedule.observers:
+                    observe(new_obs, rewards, dones, infos)
+            else:
                 obs_tensor = obs_as_tensor(model._last_obs, torch.device("cpu"))
-                values, log_probs = torch.from_numpy(step_values), torch.from_numpy(step_log_probs)
+                values = torch.from_numpy(rollout_buffer.values[rollout_buffer.pos, :, None])
+                log_probs = torch.from_numpy(rollout_buffer.log_probs[rollout_buffer.pos])
                 if not schedule.on_step(locals(), model):
                     return False
                 idx, done = env.num_envs - 1, dones[-1]  # as SB3's loop over the envs leaves them for the next step
@@ -102,7 +106,7 @@ class RolloutCollector:
                 masking = {"action_masks": action_masks} if use_masking else {}
                 rollout_buffer.add(*step, values, log_probs, **masking)  # type: ignore[arg-type]
             else:
-                _store(rollout_buffer, step, step_values, step_log_probs, action_masks)
+                _store(rollout_buffer, step, action_masks)
             model._last_obs, model._last_episode_starts = new_obs, dones  # type: ignore[assignment]
 
         n_steps, values = n_rollout_steps, torch.from_numpy(last_values := learner().values(model._last_obs))
@@ -114,27 +118,18 @@ class RolloutCollector:
         callback.on_rollout_end()
         return True
 
-    @torch.no_grad()
-    def _reset_noise(self, env: VecEnv) -> None:
-        """Draw gSDE's matrices. They stay in the policy, where `predict` and a checkpoint find them."""
-        self.model.policy.reset_noise(env.num_envs)
 
-    def _within_bounds(self, actions: np.ndarray) -> np.ndarray:
-        policy, space = self.model.policy, self.model.action_space
-        assert isinstance(space, spaces.Box)
-        if policy.squash_output:
-            return policy.unscale_action(actions)
-        return np.minimum(np.maximum(actions, space.low), space.high)
+def within_bounds(policy: ActorCriticPolicy, actions: np.ndarray) -> np.ndarray:
+    """Turn a policy's continuous actions into those that its env takes."""
+    space = policy.action_space
+    assert isinstance(space, spaces.Box)
+    if policy.squash_output:
+        return policy.unscale_action(actions)
+    return np.minimum(np.maximum(actions, space.low), space.high)
 
 
-def _store(
-    buffer: RolloutBuffer,
-    step: tuple[np.ndarray, ...],
-    values: np.ndarray,
-    log_probs: np.ndarray,
-    masks: np.ndarray | None,
-) -> None:
-    """Do what `buffer.add` does."""
+def _store(buffer: RolloutBuffer, step: tuple[np.ndarray, ...], masks: np.ndarray | None) -> None:
+    """Do what `buffer.add` does, for a step whose values and log-probabilities are in place."""
     observations, actions, rewards, episode_starts = step
     row, stored = buffer.pos, buffer.observations
     if isinstance(stored, dict):
@@ -146,7 +141,6 @@ def _store(
         vars(buffer)["action_masks"][row] = masks.reshape(len(actions), -1)
     buffer.actions[row] = actions if actions.ndim == 2 else actions.reshape(len(actions), -1)
     buffer.rewards[row], buffer.episode_starts[row] = rewards, episode_starts
-    buffer.values[row], buffer.log_probs[row] = values.T, log_probs
     buffer.pos = row + 1
     buffer.full = buffer.pos == buffer.buffer_size
 

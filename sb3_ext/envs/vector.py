@@ -4,12 +4,14 @@ Both reset an env on the step after its episode ends. SB3 wants the reset in the
 in `info["terminal_observation"]`, so the adapters reset the envs that have ended at once.
 """
 
+import os
 import time
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,6 +37,8 @@ Transition = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos]
 
 _SEALED = "sb3_ext.info"
 _ENVPOOL_BOOKKEEPING = ("env_id", "players", "elapsed_step")
+_PLAIN_STATE = {"info:env_id", "info:players.env_id", "elapsed_step", "discount", "step_type"}
+_PLAIN_OUTCOME = ("obs", "reward", "done", "trunc")
 
 
 def as_vec_env(env: VectorEnv | VecEnv) -> VecEnv:
@@ -144,8 +148,10 @@ def make_pool(env_id: object, n_envs: int, env_kwargs: dict[str, Any]) -> object
         raise InputError(f"EnvPool has no env {env_id!r}.{did_you_mean(str(env_id), known)}")
     import envpool
 
+    # EnvPool would start a thread for each of the machine's cores. Those that share a core spin in each other's way.
+    threads = {"num_threads": min(n_envs, len(os.sched_getaffinity(0)))} if hasattr(os, "sched_getaffinity") else {}
     try:
-        return envpool.make_gymnasium(env_id, num_envs=n_envs, **env_kwargs)
+        return envpool.make_gymnasium(env_id, num_envs=n_envs, **threads | env_kwargs)
     except (TypeError, ValueError, AssertionError) as error:
         raise OptionError("env_kwargs", f"EnvPool's {env_id} refuses them: {error}") from error
 
@@ -317,6 +323,44 @@ class _VectorAdapter(VecEnv):
         self.vector_env.close()
 
 
+class _PlainPool:
+    """Steps a pool whose envs give one array and no info, as the classic ones do.
+
+    Its public `step` builds trees of dicts, which takes longer than the envs do. This calls the queues under it.
+    """
+
+    def __init__(self, pool: Any) -> None:
+        self._pool, self._ids, action = pool, pool.all_env_ids, pool.spec.action_array_spec["action"]
+        self._dtype, self._shape = action.dtype, (len(self._ids), *(size for size in action.shape if size != -1))
+        self._outcome = itemgetter(*map(pool._state_keys.index, _PLAIN_OUTCOME))
+
+    @classmethod
+    def of(cls, pool: Any) -> "_PlainPool | None":
+        """None for any other pool, and for a version of EnvPool whose private parts are others."""
+        has_queues = all(hasattr(pool, name) for name in ("_send", "_recv", "_state_keys", "_action_keys"))
+        if not has_queues or pool._action_keys != ["env_id", "players.env_id", "action"]:
+            return None
+        return cls(pool) if {*pool._state_keys} == {*_PLAIN_STATE, *_PLAIN_OUTCOME} else None
+
+    def takes(self, actions: np.ndarray) -> bool:
+        """The queue checks no sizes, and would pass by a `step` that the user has replaced."""
+        return actions.shape == self._shape and "step" not in vars(self._pool)
+
+    def step(self, actions: np.ndarray) -> Transition:
+        """As `EnvPoolVecEnv._step`."""
+        actions = actions.astype(self._dtype, "C")
+        self._pool._send([self._ids, self._ids, actions])
+        observations, rewards, dones, truncated = self._outcome(self._pool._recv())
+        infos: Infos = [{} for _ in range(len(actions))]
+        if not len(ended := dones.nonzero()[0]):
+            return observations, rewards, dones, truncated, infos
+        ids = self._ids[ended]
+        self._pool._send([ids, ids, actions[ended]])  # which only resets them
+        for slot, first in zip(ended.tolist(), self._outcome(self._pool._recv())[0], strict=True):
+            infos[slot]["terminal_observation"], observations[slot] = observations[slot].copy(), first
+        return observations, rewards, dones & ~truncated, truncated, infos
+
+
 class EnvPoolVecEnv(_VectorAdapter):
     """An EnvPool pool as a VecEnv. A pool's seed is fixed, so `seed` replaces the pool by a new one like it."""
 
@@ -330,7 +374,7 @@ class EnvPoolVecEnv(_VectorAdapter):
         is_minigrid = isinstance(space, spaces.Dict) and "mission" in space.spaces
         super().__init__(pool, ["mission"] if is_minigrid else [])
         self._is_atari = "episodic_life" in pool.config
-        self._scores = np.zeros(self.num_envs)
+        self._scores, self._plain = np.zeros(self.num_envs), _PlainPool.of(pool)
 
     def _reset_all(self, seeds: list[int | None], options: dict) -> tuple[VecEnvObs, Infos]:
         if options:
@@ -345,8 +389,11 @@ class EnvPoolVecEnv(_VectorAdapter):
         self.vector_env = type(old)(type(old.spec)(old.spec.config._replace(env_seed=seeds)))
         kept = {name: value for name, value in vars(old).items() if name.startswith(("_render_", "_gym_"))}
         vars(self.vector_env).update(kept)  # `envpool.make` sets these on the pool, not in its spec
+        self._plain = _PlainPool.of(self.vector_env) if self._plain else None
 
     def _step(self, actions: np.ndarray) -> Transition:
+        if self._plain and self._plain.takes(actions):
+            return self._plain.step(actions)
         observations, rewards, terminated, truncated, info = self.vector_env.step(actions)
         infos, ended = self._infos(info), (terminated | truncated).nonzero()[0]
         if self._is_atari:

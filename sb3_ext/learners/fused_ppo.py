@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from sb3_contrib.common.maskable import buffers as maskable_buffers
 from sb3_contrib.common.maskable import distributions as maskable
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy, MaskableMultiInputActorCriticPolicy
@@ -74,7 +75,6 @@ class FusedPPOLearner(PPOLearner):
         self._plan = lru_cache(_PLANS_KEPT)(partial(_Plan, policy, network, self._features.size))
         self._sizes = self._plan(1, False).program.branch_sizes  # which also finds the layers that do not fit
         network.take_over()
-        self._action_type = np.int64 if len(self._sizes) else np.float32
 
     def can_act(self) -> bool:
         return self._network.can_act() and self._has_same_distribution()
@@ -91,6 +91,21 @@ class FusedPPOLearner(PPOLearner):
 
     def act(self, observations: Observations, draws: bool = False, masks: np.ndarray | None = None) -> Choice:
         features = self._features(observations)
+        values, log_probs = np.empty((2, 1, len(features)), np.float32)
+        return self._act(features, masks, draws, values, log_probs, 0), values.T, log_probs[0]
+
+    def explore(self, observations: Observations, masks: np.ndarray | None, buffer: RolloutBuffer) -> np.ndarray:
+        return self._act(self._features(observations), masks, True, buffer.values, buffer.log_probs, buffer.pos)
+
+    def _act(
+        self,
+        features: np.ndarray,
+        masks: np.ndarray | None,
+        draws: bool,
+        values: np.ndarray,
+        log_probs: np.ndarray,
+        step: int,
+    ) -> np.ndarray:
         plan, (generator, lock) = self._plan(len(features), False), global_generator()
         with lock:  # it also keeps other threads off the workspace
             if masks is not None:
@@ -99,8 +114,16 @@ class FusedPPOLearner(PPOLearner):
                 plan.masks.fill(1)
             if self._sde and draws:
                 plan.draws.write(self._exploration_matrices(len(features)))
-            ppo.act(plan.for_acting, generator, features, draws)
-            return plan.actions.astype(self._action_type, "C"), plan.values.copy(), plan.log_probs.copy()
+            ppo.act(plan.for_acting, generator, features, draws, values, log_probs, step)
+            return plan.actions.copy()
+
+    def reset_noise(self, n_envs: int) -> None:
+        """The draws of SB3's `reset_noise`, without the `Normal` whose checks take longer than several steps."""
+        distribution = self._distribution
+        assert isinstance(distribution, StateDependentNoiseDistribution), "only gSDE has noise to reset"
+        std = distribution.get_std(self._policy.log_std.detach())
+        distribution.exploration_mat = torch.randn_like(std).mul_(std)
+        distribution.exploration_matrices = std.new_empty((n_envs, *std.shape)).normal_().mul_(std)
 
     def _exploration_matrices(self, n_envs: int) -> np.ndarray:
         """Give each env the matrix that SB3 would: its own where there is one for each, or else the common one."""
@@ -108,7 +131,8 @@ class FusedPPOLearner(PPOLearner):
         assert isinstance(distribution, StateDependentNoiseDistribution)
         if n_envs > 1 and len(own := distribution.exploration_matrices.detach().numpy()) == n_envs:
             return own
-        return distribution.exploration_mat.detach().numpy()[None].repeat(n_envs, axis=0)
+        common = distribution.exploration_mat.detach().numpy()
+        return common if n_envs == 1 else np.tile(common, (n_envs, 1))
 
     def epochs(
         self, buffer: RolloutBuffer, batch_size: int | None, objective: PPOObjective, ranks: RankGroup | None = None
@@ -220,14 +244,12 @@ class _Plan:
             self.learning = ppo.PPOLearning(settings, network.gradients(space, operations), measures)
         else:
             self.masks, self.draws = space.view(blocks["masks"]), space.view(blocks["draws"])
-            actions, self.values, log_probs = (
-                space.columns(blocks[name])[0, :batch_size, 0] for name in ("actions", "values", "old_log_probs")
-            )
-            self.actions, self.log_probs = actions.reshape(batch_size, *action_shape), log_probs[:, 0]  # still views
+            self._actions = np.zeros((batch_size, n_actions), np.int64), np.zeros((batch_size, n_actions), np.float32)
+            self.actions = self._actions[0 if len(sizes) else 1].reshape(batch_size, *action_shape)
 
     @cached_property
     def for_acting(self) -> Packed:
-        return pack(self.program)
+        return pack((self.program, *self._actions))
 
     @cached_property
     def for_update(self) -> Packed:

@@ -64,6 +64,16 @@ class PPOLearner(Learner):
         """Choose actions among those that `masks` allow: at random with `draws`, and otherwise the likeliest."""
         raise NotImplementedError
 
+    def explore(self, observations: Observations, masks: np.ndarray | None, buffer: RolloutBuffer) -> np.ndarray:
+        """Draw the actions of the buffer's next step, and put their values and log-probabilities there."""
+        actions, values, buffer.log_probs[buffer.pos] = self.act(observations, True, masks)
+        buffer.values[buffer.pos] = values.ravel()
+        return actions
+
+    def reset_noise(self, n_envs: int) -> None:
+        """Draw gSDE's matrices. They stay in the policy, where `predict` and a checkpoint find them."""
+        raise NotImplementedError
+
     def values(self, observations: Observations) -> np.ndarray:
         """Return the critic's values, as [envs, 1]."""
         return self.act(observations)[1]
@@ -90,6 +100,9 @@ class TorchPPOLearner(PPOLearner):
         outputs = self._policy(inputs, **masking) if draws else self._policy(inputs, deterministic=True, **masking)
         actions, values, log_probs = (tensor.cpu().numpy() for tensor in outputs)
         return actions, values, log_probs
+
+    def reset_noise(self, n_envs: int) -> None:
+        self._policy.reset_noise(n_envs)
 
     @torch.no_grad()
     def values(self, observations: Observations) -> np.ndarray:

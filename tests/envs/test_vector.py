@@ -137,6 +137,20 @@ def test_minigrid_gives_its_mission_as_an_attribute_and_its_time_limit_as_a_trun
     assert set(venv.get_attr("mission")) != missions
 
 
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1"])
+def test_a_plain_pool_steps_as_it_does_through_its_public_step(env_id):
+    direct, public = (make_vec_env(env_id, 3, 0, env_kwargs={"max_episode_steps": 12}, backend="envpool") for _ in "ab")
+    np.testing.assert_equal(direct.reset(), public.reset())
+    public.vector_env.step = public.vector_env.step  # as if the user had replaced it
+    for _ in range(40):
+        actions = np.array([direct.action_space.sample() for _ in range(3)])
+        assert direct._plain.takes(actions) and not public._plain.takes(actions)
+        steps = direct.step(actions), public.step(actions)
+        for info in steps[0][3] + steps[1][3]:
+            info.get("episode", {}).pop("t", None)
+        np.testing.assert_equal(*steps)
+
+
 def test_envpools_atari_reports_whole_games_with_unclipped_scores():
     kwargs = {"episodic_life": True, "reward_clip": True}
     venv = make_vec_env("SpaceInvaders-v5", 1, seed=0, env_kwargs=kwargs, backend="envpool")

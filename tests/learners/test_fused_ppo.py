@@ -203,6 +203,23 @@ def test_gsde_explores_as_sb3_does(n_envs, squashes):
     torch.testing.assert_close(rollout("fused"), rollout(None), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "actions"),
+    [
+        *(("PPO", {}, actions) for actions in ACTIONS),
+        ("MaskablePPO", {}, ACTIONS[1]),
+        ("A2C", {"use_sde": True, "policy_kwargs": {"squash_output": True}}, spaces.Box(0, 3, (2,))),
+    ],
+)
+def test_evaluation_takes_the_actions_of_predict(name, options, actions):
+    model, observations = build(name, "fused", options, actions=actions), np.random.normal(size=(19, 3))
+    model.policy.action_net.weight.data *= 200  # so that some are clipped
+    expected, _ = model.predict(observations, deterministic=True)
+    np.testing.assert_allclose(model.greedy_policy()(observations), expected, atol=1e-5, strict=True)
+    model.predict = lambda *_: None
+    assert model.greedy_policy() is None
+
+
 def test_a_change_to_gsdes_settings_takes_effect():
     model = build("A2C", "auto", {"use_sde": True}, actions=ACTIONS[2])
     model.policy.action_dist.learn_features = True

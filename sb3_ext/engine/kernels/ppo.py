@@ -96,13 +96,23 @@ class PPOLearning(NamedTuple):
 
 
 @kernel()
-def act(packed: Packed, generator: Generator, observations: np.ndarray, draws: bool) -> None:
-    """Fill the rows of actions, values and log-probabilities. Without `draws`, the actions are the likeliest.
+def act(
+    packed: Packed,
+    generator: Generator,
+    observations: np.ndarray,
+    draws: bool,
+    values: np.ndarray,
+    log_probs: np.ndarray,
+    step: int,
+) -> None:
+    """Fill the packed actions, and row `step` of `values` and `log_probs`. Without `draws`, choose the likeliest.
 
-    The caller has filled the rows of masks, and for gSDE those of `draws` with the exploration matrices.
+    The caller has filled the workspace's masks, and for gSDE its `draws` with the exploration matrices.
     """
-    program = packed.contents
+    program, discrete, continuous = packed.contents
     at, rows = program.layout[0], program.values[0]
+    if not (0 <= step < len(values) and values.shape[1] == len(observations) and log_probs.shape == values.shape):
+        raise IndexError("the rollout buffer has no place for this step")
     for env in range(len(observations)):
         for feature in range(at.masks - at.inputs):
             rows[at.inputs + feature, env] = observations[env, feature]
@@ -111,6 +121,9 @@ def act(packed: Packed, generator: Generator, observations: np.ndarray, draws: b
     for env in range(len(observations)):
         if np.isnan(rows[at.old_log_probs, env]):
             raise NonFiniteError("the policy gave NaN: look for a NaN or an infinity in the observation")
+        values[step, env], log_probs[step, env] = rows[at.values, env], rows[at.old_log_probs, env]
+        for axis in range(continuous.shape[1]):
+            discrete[env, axis] = continuous[env, axis] = rows[at.actions + axis, env]
 
 
 @kernel(entry=False, inline=True)
