@@ -38,9 +38,11 @@ def draw_uniform(
 
     With one group and equal numbers, these are the draws that SB3 makes.
     """
-    n_envs, n_groups, counts = len(written), len(groups.sizes), np.minimum(written, capacity)
-    are_equal, totals = counts.min() == counts.max(), np.zeros(n_groups, np.int64)
-    for env in range(n_envs):
+    n_envs, n_groups, are_equal = len(written), len(groups.sizes), True
+    counts, totals = np.zeros(n_envs, np.int64), np.zeros(n_groups, np.int64)
+    for env in range(n_envs):  # NumPy's `minimum`, `min` and `max` would each take long to compile
+        counts[env] = written[env] if written[env] < capacity else capacity
+        are_equal &= counts[env] == counts[0]
         totals[groups.of_env[env]] += counts[env]
     indices = np.empty((per_group, n_groups), np.int64)
     for draw in range(per_group):

@@ -1,13 +1,14 @@
 """Numba kernels with an on-disk cache that cannot go stale, and whose loss or damage only means compiling again."""
 
+import gc
 import hashlib
 import os
 import pickle
 import platform
 import sys
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -99,7 +100,23 @@ class _Entry(CPUDispatcher):
 class _EntryCompiler(compiler.Compiler):
     def compile_extra(self, function: Callable[..., Any]) -> compiler.CompileResult:
         announce_compiling()
-        return super().compile_extra(function)
+        with _collecting_only_new_objects():
+            return super().compile_extra(function)
+
+
+@contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """The compiler's garbage sets off full collections, and each would walk all of torch's objects."""
+    if gc.get_freeze_count() or not gc.isenabled():  # the program manages the collector itself
+        yield
+        return
+    gc.freeze()
+    try:
+        gc.collect()  # so that the next is due by the number of new objects alone
+        yield
+    finally:
+        gc.collect()
+        gc.unfreeze()
 
 
 class _Inner(CPUDispatcher):

@@ -58,8 +58,8 @@ class Recorded(PPO):
         rollout = {name: getattr(self.rollout_buffer, name).copy() for name in ROLLOUT}
         self.updates.append({"rollout": rollout, "random": np.random.get_state(), "before": flat_weights(self)})
 
-    def _record(self, *args):
-        super()._record(*args)
+    def _record_update(self, *args):
+        super()._record_update(*args)
         self.updates[-1] |= {"after": flat_weights(self), "logs": dict(self.logger.name_to_value)}
 
 

@@ -1,6 +1,7 @@
 """Whatever happens to the kernel cache, kernels give the right answer."""
 
 import errno
+import gc
 import runpy
 import shutil
 
@@ -85,6 +86,15 @@ def test_compiling_is_announced_once_and_a_warm_start_is_silent(start, capsys):
     assert start()(1) == 2
     assert capsys.readouterr().err == ""
     announce_compiling()
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_compiling_leaves_the_garbage_collector_as_it_was(is_frozen, start):
+    (gc.freeze if is_frozen else gc.unfreeze)()
+    try:
+        assert (start()(1), gc.get_freeze_count() > 0, gc.isenabled()) == (2, is_frozen, True)
+    finally:
+        gc.unfreeze()
 
 
 @pytest.mark.parametrize("defers", [True, False])

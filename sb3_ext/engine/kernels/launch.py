@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from numba import types
 from numba.experimental import structref
+from numba.extending import intrinsic
 
 from sb3_ext.engine.kernels.team import team_of
 from sb3_ext.storage.compiled import kernel
@@ -35,7 +36,14 @@ class Packed(structref.StructRefProxy):
     _numba_type_: types.Type | None = None  # numba reads it in every call, and the base class has a slow property
 
 
-structref.define_proxy(Packed, _PackedType, ["contents"])
+structref.define_boxing(_PackedType, Packed)
+# The type that packs a value. Numba's own constructor for it would be one more function to compile for each type.
+_packed_type: Callable[..., types.Type] = intrinsic(
+    lambda typing, contents: (
+        types.TypeRef(_PackedType([("contents", contents)]))(contents),
+        lambda context, *_: context.get_dummy_value(),
+    )
+)
 
 
 def pack(contents: tuple[object, ...]) -> Packed:
@@ -47,7 +55,9 @@ def pack(contents: tuple[object, ...]) -> Packed:
 
 @kernel()
 def _pack(contents: tuple[object, ...]) -> Packed:
-    return Packed(contents)
+    packed: Packed = structref.new(_packed_type(contents))  # type: ignore[call-arg]
+    packed.contents = contents
+    return packed
 
 
 def count_shards(samples: int, work_per_sample: int) -> int:
