@@ -13,6 +13,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.collectors.callbacks import CallbackSchedule
+from sb3_ext.engine.kernels.simd import WIDTH
 from sb3_ext.envs.observations import Info
 from sb3_ext.envs.stepping import Stepping
 from sb3_ext.learners.base import LearnerChoice
@@ -20,6 +21,8 @@ from sb3_ext.learners.ppo import PPOLearner
 from sb3_ext.policies.prediction import as_batch
 from sb3_ext.replay.kernels import estimate_advantages
 from sb3_ext.rules.overrides import is_replaced
+
+_LONG_ROLLOUT = 32  # steps
 
 
 class OnPolicyModel(Protocol):
@@ -71,13 +74,16 @@ class RolloutCollector:
             self._schedule, self._step_envs = CallbackSchedule(callback, checks), self._stepping.of(env)
         schedule, step_envs, action_masks = self._schedule, self._step_envs, None
         is_discrete, is_box = (isinstance(model.action_space, kind) for kind in (spaces.Discrete, spaces.Box))
+        defers_values = not checks.each_step and _gains_from_one_pass(rollout_buffer)
+        reads_all_infos = checks.each_step or is_replaced(model, "_update_info_buffer")
+        uneventful = None if reads_all_infos else [{"TimeLimit.truncated": False}] * env.num_envs
 
         for n_steps in range(n_rollout_steps):
             if model.use_sde and model.sde_sample_freq > 0 and n_steps % model.sde_sample_freq == 0:
                 learner().reset_noise(env.num_envs)
             if use_masking:
                 action_masks = np.array(env.env_method("action_masks"))
-            actions = learner().explore(model._last_obs, action_masks, rollout_buffer)
+            actions = learner().explore(model._last_obs, action_masks, rollout_buffer, not defers_values)
             clipped_actions = within_bounds(model.policy, actions) if is_box else actions
             new_obs, rewards, dones, infos = step_envs(clipped_actions)
             model.num_timesteps += env.num_envs
@@ -92,15 +98,16 @@ class RolloutCollector:
                     return False
                 idx, done = env.num_envs - 1, dones[-1]  # as SB3's loop over the envs leaves them for the next step
 
-            model._update_info_buffer(infos, dones)
             if is_discrete:
                 actions = actions[:, None]
-            for idx, info in enumerate(infos):
-                if info.get("TimeLimit.truncated") and dones[idx] and info.get("terminal_observation") is not None:
-                    final = as_batch(model.policy, info["terminal_observation"])[0]
-                    terminal_obs = obs_as_tensor(final, torch.device("cpu"))
-                    terminal_value = torch.from_numpy(learner().values(final)[0])
-                    rewards[idx] += model.gamma * terminal_value.item()
+            if list(infos) != uneventful:
+                model._update_info_buffer(infos, dones)
+                for idx, info in enumerate(infos):
+                    if info.get("TimeLimit.truncated") and dones[idx] and info.get("terminal_observation") is not None:
+                        final = as_batch(model.policy, info["terminal_observation"])[0]
+                        terminal_obs = obs_as_tensor(final, torch.device("cpu"))
+                        terminal_value = torch.from_numpy(learner().values(final)[0])
+                        rewards[idx] += model.gamma * terminal_value.item()
             step = model._last_obs, actions, rewards, model._last_episode_starts
             if checks.each_step and "add" in vars(rollout_buffer):
                 masking = {"action_masks": action_masks} if use_masking else {}
@@ -109,6 +116,9 @@ class RolloutCollector:
                 _store(rollout_buffer, step, action_masks)
             model._last_obs, model._last_episode_starts = new_obs, dones  # type: ignore[assignment]
 
+        if defers_values:
+            observations = rollout_buffer.observations.reshape(-1, *rollout_buffer.observations.shape[2:])
+            rollout_buffer.values[:] = learner().values(observations).reshape(rollout_buffer.values.shape)
         n_steps, values = n_rollout_steps, torch.from_numpy(last_values := learner().values(model._last_obs))
         if checks.each_step and is_replaced(rollout_buffer, "compute_returns_and_advantage"):
             rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
@@ -126,6 +136,15 @@ def within_bounds(policy: ActorCriticPolicy, actions: np.ndarray) -> np.ndarray:
     if policy.squash_output:
         return policy.unscale_action(actions)
     return np.minimum(np.maximum(actions, space.low), space.high)
+
+
+def _gains_from_one_pass(buffer: RolloutBuffer) -> bool:
+    """Whether the critic had better see the rollout at its end, since a step of so few envs leaves a vector half idle.
+
+    The buffer must then hold the observations as the policy saw them, which one of integers may not.
+    """
+    are_floats = isinstance(buffer.observations, np.ndarray) and buffer.observations.dtype in (np.float32, np.float64)
+    return are_floats and 2 * buffer.n_envs <= WIDTH and buffer.buffer_size >= _LONG_ROLLOUT
 
 
 def _store(buffer: RolloutBuffer, step: tuple[np.ndarray, ...], masks: np.ndarray | None) -> None:

@@ -171,6 +171,10 @@ class Graph:
         self._layout, self._workspace = network.layout, workspace
         self._operations: list[_Operation] = []
 
+    def __len__(self) -> int:
+        """Count the operations so far."""
+        return len(self._operations)
+
     def add(
         self, modules: Iterable[nn.Module], inputs: list[Block], outputs: list[Block] | None = None, learns: bool = True
     ) -> list[Block]:

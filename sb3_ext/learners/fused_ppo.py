@@ -33,6 +33,9 @@ from sb3_ext.learners.ppo import Choice, Epoch, PPOLearner, PPOObjective, RankGr
 from sb3_ext.rules.randomness import global_generator
 
 _PLANS_KEPT = 8
+_MOST_VALUES = 64  # in one pass, whose workspace then stays in the cache
+_EXPLORE = ppo.CHOOSE | ppo.DRAW
+_EXPLORE_AND_EVALUATE = _EXPLORE | ppo.EVALUATE
 _ADVANTAGES = ppo.TABLE_ROWS.index("advantages") - len(ppo.TABLE_ROWS)  # a table's column, counted from its last
 _MODULES = (
     *(ActorCriticPolicy, MultiInputActorCriticPolicy, MaskableActorCriticPolicy, MaskableMultiInputActorCriticPolicy),
@@ -75,6 +78,7 @@ class FusedPPOLearner(PPOLearner):
         self._plan = lru_cache(_PLANS_KEPT)(partial(_Plan, policy, network, self._features.size))
         self._sizes = self._plan(1, False).program.branch_sizes  # which also finds the layers that do not fit
         network.take_over()
+        self._noise: tuple[object, np.ndarray] = None, np.zeros(0)  # the last of gSDE's tensors, and a view of it
 
     def can_act(self) -> bool:
         return self._network.can_act() and self._has_same_distribution()
@@ -90,31 +94,43 @@ class FusedPPOLearner(PPOLearner):
         return self._network.classes.is_unchanged()
 
     def act(self, observations: Observations, draws: bool = False, masks: np.ndarray | None = None) -> Choice:
-        features = self._features(observations)
+        features, jobs = self._features(observations), ppo.CHOOSE | ppo.EVALUATE | (ppo.DRAW if draws else 0)
         values, log_probs = np.empty((2, 1, len(features)), np.float32)
-        return self._act(features, masks, draws, values, log_probs, 0), values.T, log_probs[0]
+        return self._run(features, masks, jobs, values, log_probs, 0), values.T, log_probs[0]
 
-    def explore(self, observations: Observations, masks: np.ndarray | None, buffer: RolloutBuffer) -> np.ndarray:
-        return self._act(self._features(observations), masks, True, buffer.values, buffer.log_probs, buffer.pos)
+    def explore(
+        self, observations: Observations, masks: np.ndarray | None, buffer: RolloutBuffer, with_values: bool
+    ) -> np.ndarray:
+        jobs = _EXPLORE_AND_EVALUATE if with_values else _EXPLORE
+        return self._run(self._features(observations), masks, jobs, buffer.values, buffer.log_probs, buffer.pos)
 
-    def _act(
+    def values(self, observations: Observations) -> np.ndarray:
+        features = self._features(observations)
+        values = np.empty((1, len(features)), np.float32)
+        for start in range(0, len(features), _MOST_VALUES):
+            part = values[:, start : start + _MOST_VALUES]
+            self._run(features[start : start + _MOST_VALUES], None, ppo.EVALUATE, part, part, 0)
+        return values.T
+
+    def _run(
         self,
         features: np.ndarray,
         masks: np.ndarray | None,
-        draws: bool,
+        jobs: int,
         values: np.ndarray,
         log_probs: np.ndarray,
         step: int,
     ) -> np.ndarray:
+        """Call `ppo.act`, and return the actions."""
         plan, (generator, lock) = self._plan(len(features), False), global_generator()
         with lock:  # it also keeps other threads off the workspace
             if masks is not None:
                 plan.masks.write(masks)
             elif self._has_masks:
                 plan.masks.fill(1)
-            if self._sde and draws:
+            if self._sde and jobs & ppo.DRAW:
                 plan.draws.write(self._exploration_matrices(len(features)))
-            ppo.act(plan.for_acting, generator, features, draws, values, log_probs, step)
+            ppo.act(plan.for_acting, generator, features, jobs, values, log_probs, step)
             return plan.actions.copy()
 
     def reset_noise(self, n_envs: int) -> None:
@@ -127,12 +143,11 @@ class FusedPPOLearner(PPOLearner):
 
     def _exploration_matrices(self, n_envs: int) -> np.ndarray:
         """Give each env the matrix that SB3 would: its own where there is one for each, or else the common one."""
-        distribution = self._distribution
-        assert isinstance(distribution, StateDependentNoiseDistribution)
-        if n_envs > 1 and len(own := distribution.exploration_matrices.detach().numpy()) == n_envs:
-            return own
-        common = distribution.exploration_mat.detach().numpy()
-        return common if n_envs == 1 else np.tile(common, (n_envs, 1))
+        noise = vars(self._distribution)
+        has_own = n_envs > 1 and noise["exploration_matrices"].shape[0] == n_envs
+        if (matrices := noise["exploration_matrices" if has_own else "exploration_mat"]) is not self._noise[0]:
+            self._noise = matrices, matrices.detach().numpy()
+        return self._noise[1] if has_own or n_envs == 1 else np.tile(self._noise[1], (n_envs, 1))
 
     def epochs(
         self, buffer: RolloutBuffer, batch_size: int | None, objective: PPOObjective, ranks: RankGroup | None = None
@@ -226,6 +241,7 @@ class _Plan:
         blocks, graph, towers = space.blocks(n_rows), Graph(network, space), policy.mlp_extractor
         latent = graph.add(towers.policy_net, [blocks["inputs"]])
         graph.add([policy.action_net], latent, [blocks["outputs"]])
+        n_actor_operations = len(graph)
         graph.add([*towers.value_net, policy.value_net], [blocks["inputs"]], [blocks["values"]])
         sde = _state_dependent_noise(policy, space, latent[0], n_actions)
         require(sde or len(sizes) or policy.log_std.shape == (n_actions,), "a log_std of another size")
@@ -235,7 +251,9 @@ class _Plan:
         space.allocate()
 
         log_std = 0 if len(sizes) else network.layout.start(policy.log_std)
-        layout = space.layout(ppo.PPO_LAYOUT, blocks, n_outputs=n_outputs, log_std=log_std)
+        layout = space.layout(
+            ppo.PPO_LAYOUT, blocks, n_outputs=n_outputs, n_actor_operations=n_actor_operations, log_std=log_std
+        )
         self.program = ppo.PPOProgram(layout, operations, sizes, sde, network.parameters, space.values)
         self._optimizer = network.optimizers[0].state
         if learns:

@@ -64,10 +64,13 @@ class PPOLearner(Learner):
         """Choose actions among those that `masks` allow: at random with `draws`, and otherwise the likeliest."""
         raise NotImplementedError
 
-    def explore(self, observations: Observations, masks: np.ndarray | None, buffer: RolloutBuffer) -> np.ndarray:
-        """Draw the actions of the buffer's next step, and put their values and log-probabilities there."""
+    def explore(
+        self, observations: Observations, masks: np.ndarray | None, buffer: RolloutBuffer, with_values: bool
+    ) -> np.ndarray:
+        """Draw the actions of the buffer's next step, and store their log-probabilities, and the values if asked."""
         actions, values, buffer.log_probs[buffer.pos] = self.act(observations, True, masks)
-        buffer.values[buffer.pos] = values.ravel()
+        if with_values:
+            buffer.values[buffer.pos] = values.ravel()
         return actions
 
     def reset_noise(self, n_envs: int) -> None:
@@ -76,7 +79,7 @@ class PPOLearner(Learner):
 
     def values(self, observations: Observations) -> np.ndarray:
         """Return the critic's values, as [envs, 1]."""
-        return self.act(observations)[1]
+        raise NotImplementedError
 
     def epochs(
         self, buffer: RolloutBuffer, batch_size: int | None, objective: PPOObjective, ranks: RankGroup | None = None

@@ -351,6 +351,25 @@ def test_a_stock_model_takes_on_a_critic_learning_rate(tmp_path):
     assert [group["lr"] for group in ours.learn(16).policy.optimizer.param_groups] == [3e-4, 0.01]
 
 
+@pytest.mark.parametrize("name", THEIRS)
+def test_a_run_that_the_release_made_on_torch_stays_there(name):
+    model = build(name, "auto")
+    model.load_state_dict({"predates_engine": True})
+    assert model.learn(32).active_engine == "torch" and model.state_dict() == {"predates_engine": True}
+
+
+def test_a_replaced_update_of_the_info_buffer_sees_every_step(monkeypatch):
+    calls = []
+    monkeypatch.setattr(sb3.A2C, "_update_info_buffer", lambda *_: calls.append(None))
+    assert build("A2C", "fused").learn(32).num_timesteps == 2 * len(calls)
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_values_that_wait_for_the_end_of_a_rollout_have_the_same_bits(n_envs):
+    models = (build("PPO", "fused", {"n_steps": 80}, n_envs).learn(200, each) for each in (None, OnStep(id)))
+    assert_same_weights(*models)
+
+
 def test_the_same_seed_gives_the_same_weights_with_or_without_a_callback():
     assert_same_weights(
         *(sb3_ext.PPO("MlpPolicy", noise_env(), **SHORT).learn(48, each) for each in (None, OnStep(id)))

@@ -51,9 +51,8 @@ _ALMOST_ONE = 1 - float(np.finfo(np.float32).eps)
 # From `inputs` to `returns` the rows are consecutive, and in the order of a rollout table's columns.
 TABLE_ROWS = ("inputs", "masks", "actions", "old_values", "old_log_probs", "advantages", "returns")
 _OTHER_ROWS = ("weights", "outputs", "values", "probabilities", "draws")
-PPO_LAYOUT = np.dtype(
-    [(name, np.int64) for name in ("stride", "n_columns", "n_outputs", "log_std", *TABLE_ROWS, *_OTHER_ROWS)]
-)
+_SIZES = ("stride", "n_columns", "n_outputs", "n_actor_operations")  # the critic's operations follow the actor's
+PPO_LAYOUT = np.dtype([(name, np.int64) for name in (*_SIZES, "log_std", *TABLE_ROWS, *_OTHER_ROWS)])
 SDE_LAYOUT = np.dtype(
     [
         *((name, np.int64) for name in ("latent", "variances", "residuals")),  # rows
@@ -64,6 +63,8 @@ SDE_LAYOUT = np.dtype(
 _SETTINGS = ("clip_range", "clip_range_vf", "ent_coef", "vf_coef", "normalize_advantage", "max_grad_norm", "kl_limit")
 SETTINGS = np.dtype([(name, np.float64) for name in (*_SETTINGS, "uses_ratios")])
 POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION, LOSS, NORM = range(7)
+# The jobs of `act`: choose actions, do so at random and not the likeliest, and ask the critic.
+CHOOSE, DRAW, EVALUATE = 1, 2, 4
 
 
 class StateDependentNoise(NamedTuple):
@@ -100,28 +101,34 @@ def act(
     packed: Packed,
     generator: Generator,
     observations: np.ndarray,
-    draws: bool,
+    jobs: int,
     values: np.ndarray,
     log_probs: np.ndarray,
     step: int,
 ) -> None:
-    """Fill the packed actions, and row `step` of `values` and `log_probs`. Without `draws`, choose the likeliest.
+    """Do the `jobs`, whose results go to the packed actions and to row `step` of `values` and `log_probs`.
 
     The caller has filled the workspace's masks, and for gSDE its `draws` with the exploration matrices.
     """
     program, discrete, continuous = packed.contents
-    at, rows = program.layout[0], program.values[0]
-    if not (0 <= step < len(values) and values.shape[1] == len(observations) and log_probs.shape == values.shape):
+    at, rows, n_envs = program.layout[0], program.values[0], len(observations)
+    if not (0 <= step < len(values) and values.shape[1] == n_envs and log_probs.shape == values.shape):
         raise IndexError("the rollout buffer has no place for this step")
-    for env in range(len(observations)):
+    for env in range(n_envs):
         for feature in range(at.masks - at.inputs):
             rows[at.inputs + feature, env] = observations[env, feature]
-    forward(program.operations, pointer(program.parameters.weights, 0), pointer(program.values, 0), at.stride)
-    _choose(program, program.sde, generator, len(observations), draws)
-    for env in range(len(observations)):
+    first = 0 if jobs & CHOOSE else at.n_actor_operations
+    last = len(program.operations) if jobs & EVALUATE else at.n_actor_operations
+    forward(program.operations[first:last], pointer(program.parameters.weights, 0), pointer(rows, 0), at.stride)
+    for env in range(n_envs if jobs & EVALUATE else 0):
+        values[step, env] = rows[at.values, env]
+    if not jobs & CHOOSE:
+        return
+    _choose(program, program.sde, generator, n_envs, jobs & DRAW != 0)
+    for env in range(n_envs):
         if np.isnan(rows[at.old_log_probs, env]):
             raise NonFiniteError("the policy gave NaN: look for a NaN or an infinity in the observation")
-        values[step, env], log_probs[step, env] = rows[at.values, env], rows[at.old_log_probs, env]
+        log_probs[step, env] = rows[at.old_log_probs, env]
         for axis in range(continuous.shape[1]):
             discrete[env, axis] = continuous[env, axis] = rows[at.actions + axis, env]
 
