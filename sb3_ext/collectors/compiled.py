@@ -1,6 +1,7 @@
 """Choosing and storing a step of the DQN family in one compiled call each, with the bits of the model's hooks."""
 
 from time import perf_counter
+from typing import Any
 
 import numba
 import numpy as np
@@ -20,14 +21,14 @@ class CompiledStep:
     """Stands in for a model's `_sample_action`, `_update_info_buffer` and `_store_transition`."""
 
     def __init__(self, model: QModel, learner: FusedQLearner, behaviour: Behaviour, replay: CompiledReplay) -> None:
-        self.model, self.learner, self.replay, self._behaviour = model, learner, replay, behaviour
+        self.model, self.learner, self.replay, self.behaviour = model, learner, replay, behaviour
         explorer, observations = behaviour.explorer, model._last_obs
-        self._actions, self._legal = np.zeros(len(explorer.exists), np.int64), explorer.exists.copy()
+        self.actions, self._legal = np.zeros(len(explorer.exists), np.int64), explorer.exists.copy()
         choices = explorer.choosing(), explorer.follows_exploration_rate, self._legal, behaviour.episode_heads
-        self._acting = pack(q_replay.Acting(replay.generator, learner.program(len(self._actions)), *choices))
+        self._acting = pack(q_replay.Acting(replay.generator, learner.program(len(self.actions)), *choices))
         are_floats = isinstance(observations, np.ndarray) and observations.dtype in (np.float32, np.float64)
         self._are_features = are_floats and isinstance(replay.buffer.observation_space, spaces.Box)
-        self._no_observations = np.zeros((len(self._actions), 0), np.float32)
+        self._no_observations = np.zeros((len(self.actions), 0), np.float32)
         self._fits_the_env = True
 
     @staticmethod
@@ -37,17 +38,21 @@ class CompiledStep:
         return has_a_row_each and not explorer.has_own_scores and learner.takes_in_order(explorer.env_tasks)
 
     def act(self) -> np.ndarray:
-        """Choose every env's action."""
-        start, model, behaviour, actions = perf_counter(), self.model, self._behaviour, self._actions
+        """Choose every env's action for the model's last observations."""
+        if self.behaviour.uses_masks:
+            self._legal[...] = self.behaviour.legal()
+        observations: Any = self.model._last_obs
+        self.choose(observations if self._are_features else self.learner.features(observations))
+        return self.actions.copy()
+
+    def choose(self, features: np.ndarray) -> None:
+        """Fill `actions`."""
+        start = perf_counter()
         for noise in self.learner.online_noise:
             noise.normal_()
-        if behaviour.uses_masks:
-            self._legal[...] = behaviour.legal()
-        features = model._last_obs if self._are_features else self.learner.features(model._last_obs)  # type: ignore[arg-type]
         with self.replay.lock:
-            q_replay.explore(self._acting, features, float(model.exploration_rate), actions)  # type: ignore[arg-type]
-        behaviour.seconds += perf_counter() - start
-        return actions.copy()
+            q_replay.explore(self._acting, features, float(self.model.exploration_rate), self.actions)
+        self.behaviour.seconds += perf_counter() - start
 
     def store(
         self, new_obs: Observations, actions: np.ndarray, rewards: np.ndarray, dones: np.ndarray, infos: list[Info]
@@ -74,8 +79,8 @@ class CompiledStep:
                 return True
             self.replay.buffer.mark_time_limits(infos)
         model._last_original_obs, model._last_obs = before if normalizer is None else after, new_obs
-        if not is_ordinary or self._behaviour.uses_masks:
-            legal = self._behaviour.follow(np.asarray(dones, bool), infos)
+        if not is_ordinary or self.behaviour.uses_masks:
+            legal = self.behaviour.follow(np.asarray(dones, bool), infos)
             if legal is not None:
                 self.replay.buffer.annotate_newest("next_legal", legal)
         return not is_ordinary
@@ -87,24 +92,16 @@ class CompiledStep:
         actions: np.ndarray,
         rewards: np.ndarray,
         dones: np.ndarray,
-        has_final_observations: bool,
+        has_finals: bool,
     ) -> bool:
         """Run the kernel, and say whether it has taken the step."""
         replay = self.replay
         if not self._fits_the_env:
             return False
-        first, second = (before, after) if replay.stores_observations else (self._no_observations,) * 2
+        pair: Any = (before, after) if replay.stores_observations else (self._no_observations,) * 2
         try:
             with replay.lock:
-                is_stored = q_replay.store(
-                    replay.for_storing,
-                    first,  # type: ignore[arg-type]
-                    second,  # type: ignore[arg-type]
-                    actions,
-                    rewards,
-                    dones,
-                    has_final_observations,
-                )
+                is_stored = q_replay.store(replay.for_storing, pair[0], pair[1], actions, rewards, dones, has_finals)
         except (numba.TypingError, NotImplementedError):  # the env gives arrays that no kernel takes
             is_stored = self._fits_the_env = False
         if is_stored and not replay.stores_observations:

@@ -5,6 +5,8 @@ and brings the model's counters, schedules and log up to date only where they ch
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from time import perf_counter
 from typing import Protocol, cast
 
@@ -15,12 +17,14 @@ from stable_baselines3.common.type_aliases import TrainFreq
 from sb3_ext.collectors.base import Collector, OffPolicyModel, QModel
 from sb3_ext.collectors.callbacks import CallbackSchedule
 from sb3_ext.collectors.compiled import CompiledStep
+from sb3_ext.collectors.in_place import InPlaceSteps
 from sb3_ext.envs.probing import runs_users_code
-from sb3_ext.envs.stepping import EnvStep
+from sb3_ext.envs.stepping import EnvStep, PlainLayers
 from sb3_ext.learners.fused_q import CompiledSampling
 from sb3_ext.rules.overrides import is_replaced
 
 LONGEST_STRETCH = 0.05  # seconds, after which callbacks can look at the clock and at signals
+_LIBRARIES = ("stable_baselines3.", "sb3_ext.")
 _SKIPPED_HOOKS = ("_on_step", "_update_current_progress_remaining", "_update_learning_rate")
 
 
@@ -66,6 +70,10 @@ class Stretches:
         self._collector, self._schedule, self._step_envs = collector, schedule, step_envs
         self._model = model = cast(StretchingModel, collector.model)
         self._has_users_env = model.env is None or runs_users_code(model.env)
+        self._layers = None if model.env is None else PlainLayers.of(model.env)
+        if self._layers and self._layers.normalizer and (self._has_users_env or schedule.observers):
+            self._layers = None  # they may read the normaliser on any step
+        self._in_place: InPlaceSteps | None = None
         self._ended_at = 0  # the step count that the model's hooks have last seen
         self._unlogged_loss: float | None = None
 
@@ -86,21 +94,42 @@ class Stretches:
             return
         checks, self._ended_at = learners.checks, model.num_timesteps
         checked_each_update, checks.each_update = checks.each_update, self._has_users_env
+        in_place = self._in_place_steps(step)
         try:
-            self._run(step, compiled_step, last_start, log_interval)
+            with in_place.holding() if in_place else nullcontext():
+                self._run(step, in_place, compiled_step, last_start, log_interval)
         finally:
             checks.each_update = checked_each_update
             self._catch_up()
 
+    def _in_place_steps(self, step: CompiledStep) -> InPlaceSteps | None:
+        if self._layers and not (self._in_place and self._in_place.is_for(step)):
+            fit = InPlaceSteps.fit(step, self._layers)
+            self._in_place = InPlaceSteps(step, self._layers, self._schedule.observers) if fit else None
+        return self._in_place
+
+    def _take_step(self, step: CompiledStep) -> np.ndarray | None:
+        """Take a step through the env's wrappers, and return its dones if an episode may have ended."""
+        actions = step.act()
+        new_obs, rewards, dones, infos = self._step_envs(actions)
+        self._model.num_timesteps += self._model.n_envs
+        for observe in self._schedule.observers:
+            observe(new_obs, rewards, dones, infos)
+        return np.asarray(dones) if step.store(new_obs, actions, rewards, dones, infos) else None
+
     def _run(
         self,
         step: CompiledStep,
+        in_place: InPlaceSteps | None,
         compiled_step: Callable[[], CompiledStep | None],
         last_start: float,
         log_interval: int | None,
     ) -> None:
-        model, act, store, step_envs = self._model, step.act, step.store, self._step_envs
-        n_envs, train_freq, observers = model.n_envs, cast(TrainFreq, model.train_freq), self._schedule.observers
+        model, take_step = self._model, in_place.take if in_place else partial(self._take_step, step)
+        train_freq = cast(TrainFreq, model.train_freq)
+        has_users_writer = not all(
+            type(writer).__module__.startswith(_LIBRARIES) for writer in model.logger.output_formats
+        )
         steps, deadline = range(train_freq.frequency), perf_counter() + LONGEST_STRETCH
         is_steady = not self._has_users_env and model._trains_steadily() and not step.learner.online_noise
         sampling = step.learner.last_sampling(step.replay) if is_steady else None
@@ -108,17 +137,14 @@ class Stretches:
 
         while model.num_timesteps < last_start and perf_counter() < deadline:
             for _ in steps:
-                actions = act()
-                new_obs, rewards, dones, infos = step_envs(actions)
-                model.num_timesteps += n_envs
-                for observe in observers:
-                    observe(new_obs, rewards, dones, infos)
-                has_ended = store(new_obs, actions, rewards, dones, infos)
-                if has_ended or model.num_timesteps > idle_until:
-                    self._catch_up(dones if has_ended else (), log_interval)
+                dones = take_step()
+                if dones is not None or model.num_timesteps > idle_until:
+                    if in_place and has_users_writer:
+                        in_place.publish()
+                    self._catch_up(() if dones is None else dones.tolist(), log_interval)
                     idle_until = self._idle_until()
 
-            n_updates = model.gradient_steps if model.gradient_steps >= 0 else len(steps) * n_envs
+            n_updates = model.gradient_steps if model.gradient_steps >= 0 else len(steps) * model.n_envs
             if n_updates and sampling:
                 self._train_as_before(step, sampling, n_updates)
             elif n_updates:
@@ -143,7 +169,7 @@ class Stretches:
     def _idle_until(self) -> float:
         return self._ended_at + self._model._idle_steps() * self._model.n_envs
 
-    def _catch_up(self, dones: Sequence[object] | np.ndarray = (), log_interval: int | None = None) -> None:
+    def _catch_up(self, dones: Sequence[object] = (), log_interval: int | None = None) -> None:
         """Leave the model as it would be after every step and update so far. `dones` are those of the newest step."""
         model = self._model
         if self._unlogged_loss is not None:

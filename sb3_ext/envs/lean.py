@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from stable_baselines3.common.vec_env.util import dict_to_obs
 
 from sb3_ext.envs.masks import FINAL_MASK, RecordFinalMask, mask_of
+from sb3_ext.envs.observations import Info
 from sb3_ext.envs.probing import layers_of
 from sb3_ext.rules.overrides import is_replaced
 
@@ -77,6 +78,30 @@ def _step(venv: DummyVecEnv, records_final_masks: bool, actions: np.ndarray) -> 
             array[slot] = observation
     observations = dict_to_obs(venv.observation_space, _copied_parts(buffers)) if array is None else array.copy()
     return observations, venv.buf_rews.copy(), venv.buf_dones.copy(), infos
+
+
+def step_in_place(venv: DummyVecEnv, actions: np.ndarray) -> list[Info] | None:
+    """Take a step whose results stay in the VecEnv's buffers. Only where an episode has ended, return the infos."""
+    ended: dict[int, Info] | None = None
+    buffers: dict[Any, np.ndarray] = venv.buf_obs
+    array = buffers.get(None)
+    for slot, env in enumerate(venv.envs):
+        observation, venv.buf_rews[slot], terminated, truncated, info = env.step(actions[slot])
+        venv.buf_dones[slot] = done = terminated or truncated
+        venv.buf_infos[slot] = info
+        info["TimeLimit.truncated"] = truncated and not terminated
+        if done or "episode" in info:
+            if done:
+                info["terminal_observation"] = observation
+            ended = (ended or {}) | {slot: _copied(info)}
+            if done:
+                observation, venv.reset_infos[slot] = env.reset()
+        if array is None:
+            for key, buffer in buffers.items():
+                buffer[slot] = observation[key]
+        else:
+            array[slot] = observation
+    return [ended.get(slot, info) for slot, info in enumerate(venv.buf_infos)] if ended else None
 
 
 def _copied_parts(buffers: dict[Any, np.ndarray]) -> dict[Any, np.ndarray]:

@@ -28,17 +28,17 @@ class CompiledNormalizer:
     """
 
     def __init__(self, normalizer: VecNormalize) -> None:
-        self.normalizer, self._n_tasks = normalizer, np.size(normalizer.ret_rms.mean)
-        self._statistics = _observation_statistics(normalizer)
-        self._is_scaled = {
+        self.normalizer, self.n_tasks = normalizer, np.size(normalizer.ret_rms.mean)
+        self.statistics = _observation_statistics(normalizer)
+        self.is_scaled = {
             key: normalizer._is_scaled
             if isinstance(normalizer, TaskNormalize)
             else np.ones((1, moments.mean.size), bool)
-            for key, moments in self._statistics.items()
+            for key, moments in self.statistics.items()
         }
-        self._epsilon, self._gamma = float(normalizer.epsilon), float(normalizer.gamma)
-        self._clip_obs, self._clip_reward = float(normalizer.clip_obs), float(normalizer.clip_reward)
-        self._attributes = [vars(part) for part in (normalizer, normalizer.ret_rms, *self._statistics.values())]
+        self.epsilon, self.gamma = float(normalizer.epsilon), float(normalizer.gamma)
+        self.clip_obs, self.clip_reward = float(normalizer.clip_obs), float(normalizer.clip_reward)
+        self._attributes = [vars(part) for part in (normalizer, normalizer.ret_rms, *self.statistics.values())]
         self._seen = self._look()
 
     @classmethod
@@ -88,16 +88,16 @@ class CompiledNormalizer:
 
     def normalize_obs(self, observations: Observations, learns: bool = False) -> Observations:
         """Normalise a batch, after adding it to the statistics if it `learns`."""
-        if isinstance(observations, np.ndarray) and self._statistics:
+        if isinstance(observations, np.ndarray) and self.statistics:
             return self._normalize_part(None, observations, learns)
         result = copied(observations)
-        for key in self._statistics:
+        for key in self.statistics:
             result[key] = self._normalize_part(key, observations[key], learns)  # type: ignore[index]
         return result
 
     def _normalize_part(self, key: str | None, values: np.ndarray, learns: bool) -> np.ndarray:
-        statistics, is_scaled = self._statistics[key], self._is_scaled[key]
-        moments, n_rounds = np.array((statistics.mean, statistics.var), np.float64), len(values) // self._n_tasks
+        statistics, is_scaled = self.statistics[key], self.is_scaled[key]
+        moments, n_rounds = np.array((statistics.mean, statistics.var), np.float64), len(values) // self.n_tasks
         fits = values.size == len(values) * is_scaled.shape[1] and moments.size == 2 * is_scaled.size
         if not (fits and values.dtype in _FLOATS and values.flags.c_contiguous):
             if learns:
@@ -105,7 +105,7 @@ class CompiledNormalizer:
             return self.normalizer._normalize_obs(values, statistics).astype(np.float32)
         result, count = np.empty(values.shape, np.float32), float(statistics.count)
         kernels.normalize_observations(
-            values, moments, count, bool(learns), is_scaled, self._epsilon, self._clip_obs, result
+            values, moments, count, bool(learns), is_scaled, self.epsilon, self.clip_obs, result
         )
         if learns:
             statistics.mean, statistics.var, statistics.count = moments[0], moments[1], count + n_rounds
@@ -116,16 +116,16 @@ class CompiledNormalizer:
         learns, returns = bool(normalizer.training), normalizer.returns.astype(np.float64)
         moments = np.array((statistics.mean, statistics.var), np.float64)
         fits = type(rewards) is np.ndarray and rewards.dtype in _FLOATS and rewards.shape == returns.shape
-        if not (fits and moments.size == 2 * self._n_tasks):
+        if not (fits and moments.size == 2 * self.n_tasks):
             if learns:
                 normalizer._update_reward(rewards)
             return normalizer.normalize_reward(rewards)
         result, count = np.empty(len(rewards), np.float32), float(statistics.count)
         kernels.normalize_rewards(
-            rewards, returns, moments, count, learns, self._gamma, self._epsilon, self._clip_reward, result
+            rewards, returns, moments, count, learns, self.gamma, self.epsilon, self.clip_reward, result
         )
         if learns:
-            normalizer.returns, statistics.count = returns, count + len(rewards) // self._n_tasks
+            normalizer.returns, statistics.count = returns, count + len(rewards) // self.n_tasks
             statistics.mean, statistics.var = moments[0], moments[1]
         return result if normalizer.norm_reward else rewards.astype(np.float32)
 
@@ -133,7 +133,7 @@ class CompiledNormalizer:
         """What each task's rewards are divided by, and the size at which they are then clipped."""
         if not self.normalizer.norm_reward:
             return np.ones(1), math.inf
-        return np.sqrt(np.array(self.normalizer.ret_rms.var + self._epsilon, ndmin=1)), self._clip_reward
+        return np.sqrt(np.array(self.normalizer.ret_rms.var + self.epsilon, ndmin=1)), self.clip_reward
 
 
 def _observation_statistics(normalizer: VecNormalize) -> dict[str | None, RunningMeanStd]:

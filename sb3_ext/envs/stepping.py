@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import NamedTuple, TypeGuard, cast
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_ext.envs.checks import FiniteCheck
@@ -40,10 +40,31 @@ def step_function(venv: VecEnv) -> Step:
     """
     if normalizer := CompiledNormalizer.of(venv):
         return partial(normalizer.step, _as_wrapped(normalizer.normalizer.venv))
-    if type(venv) is FiniteCheck and not replaced_methods(venv):
+    if _is_finite_check(venv):
         check, step_inner = venv.checked, _as_wrapped(venv.venv)
         return lambda actions: check(step_inner(actions))
     return fast_step(venv)
+
+
+class PlainLayers(NamedTuple):
+    """A stack that `step_function` stands in for from top to bottom."""
+
+    normalizer: VecNormalize | None
+    check: FiniteCheck | None
+    envs: DummyVecEnv
+
+    @classmethod
+    def of(cls, venv: VecEnv) -> "PlainLayers | None":
+        """None unless `venv` is a DummyVecEnv, perhaps in a `FiniteCheck`, perhaps in a normaliser."""
+        layers = layers_of(venv)
+        normalizer = layers.pop(0) if CompiledNormalizer.of(venv) else None
+        check = layers.pop(0) if _is_finite_check(layers[0]) else None
+        is_plain = isinstance(layers[0], DummyVecEnv) and fast_step(layers[0]) != layers[0].step
+        return cls(normalizer, check, layers[0]) if is_plain else None
+
+
+def _is_finite_check(venv: VecEnv) -> TypeGuard[FiniteCheck]:
+    return type(venv) is FiniteCheck and not replaced_methods(venv)
 
 
 def _as_wrapped(venv: VecEnv) -> Step:

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.engine.kernels import q_replay
-from sb3_ext.engine.kernels.launch import pack
+from sb3_ext.engine.kernels import q_in_place, q_replay
+from sb3_ext.engine.kernels.launch import Packed, pack
 from sb3_ext.engine.support import Watch
 from sb3_ext.engine.workspace import Features
 from sb3_ext.envs.kernels import LONGEST_SUM
@@ -48,7 +48,8 @@ class CompiledReplay:
 
     def __init__(self, buffer: ReplayBuffer, steps: ReplayArrays, normalizer: CompiledNormalizer | None) -> None:
         generator, self.lock = global_generator()
-        self.buffer, self.normalizer, self.generator = buffer, normalizer, generator
+        self.buffer, self.steps, self.normalizer, self.generator = buffer, steps, normalizer, generator
+        self.held: Packed | None = None  # while steps are taken in place, the arrays that hold the normaliser's state
         whole = buffer.arrays() if isinstance(buffer.observation_space, spaces.Box) else None
         self.stores_observations, self.samples_observations = bool(whole), bool(whole and not normalizer)
         self.for_storing = pack(q_replay.Replay(generator, whole or steps))
@@ -93,6 +94,9 @@ class WorkspaceSampling:
         with replay.lock:
             q_replay.sample(self._arguments, self._gamma, beta)
         if replay.samples_observations:
+            return
+        if replay.held:
+            q_in_place.complete_batch(replay.held, self._arguments, self._powers)
             return
         storage, (scales, limit) = replay.buffer.storage, _RAW_REWARDS
         before, after = storage.read(self.indices), storage.read_next(self._last)

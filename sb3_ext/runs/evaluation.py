@@ -174,10 +174,12 @@ def evaluate(
     epsilon: float = 0.0,
     seed: int | None = None,
     tasks: Sequence[TaskScale] = (),
+    fused: bool = False,
 ) -> Evaluation:
     """Play `episodes` episodes of each task, or those that end within `steps` steps of it (one at least).
 
-    With probability `epsilon` a random legal action replaces the model's choice.
+    With probability `epsilon` a random legal action replaces the model's choice. With `fused`, deterministic actions
+    come from the fused engine where the model is on it; continuous ones then differ from `predict`'s in the last bits.
     """
     if (episodes is None) == (steps is None) or (episodes or steps or 0) < 1:
         raise InputError("evaluate for a number of episodes or for a number of steps, of at least 1")
@@ -195,7 +197,7 @@ def evaluate(
         shares = _share(episodes, copy, copies), _share(steps, copy, copies)
         slots.append(_Slot(results[task], action_spaces[task], *shares))
     with _isolated(model, seed):
-        _play(model, venv, slots, deterministic, epsilon, seed)
+        _play(model, venv, slots, deterministic, epsilon, seed, fused)
     return Evaluation.of_tasks(results, tasks) if tasks else results[0]
 
 
@@ -257,14 +259,20 @@ class _Slot:
 
 
 def _play(
-    model: Predictor, venv: VecEnv, slots: list[_Slot], deterministic: bool, epsilon: float, seed: int | None
+    model: Predictor,
+    venv: VecEnv,
+    slots: list[_Slot],
+    deterministic: bool,
+    epsilon: float,
+    seed: int | None,
+    fused: bool,
 ) -> None:
     has_masks = venv.has_attr("action_masks")
     takes_masks = has_masks and _takes_masks(model)
     for slot in slots:
         slot.space.seed(np.random.randint(2**31))
     observations, state, starts = _fresh_start(venv, seed), None, np.ones(venv.num_envs, dtype=bool)
-    greedy = _greedy_policy(model, venv) if deterministic and not takes_masks else None
+    greedy = _greedy_policy(model, venv) if fused and deterministic and not takes_masks else None
     step = step_function(venv) if greedy else venv.step  # the kernels are of no use to a model on torch
     while any(slot.active for slot in slots):
         masks = np.stack(venv.env_method("action_masks")) if has_masks else None
@@ -407,6 +415,7 @@ class Evaluator:
             tasks=self._tasks,
             episodes=self._episodes,
             steps=self._steps,
+            fused=True,
             **self._mode,
         )
         self._log(section, result)

@@ -134,6 +134,6 @@ def test_the_fused_engine_plays_the_episodes_that_predict_plays(options):
     venv.training = False
     assert model.greedy_policy() is not None
     through_predict = SimpleNamespace(predict=model.predict)
-    assert evaluate(model, venv, episodes=6, seed=1) == evaluate(through_predict, venv, episodes=6, seed=1)
+    assert evaluate(model, venv, episodes=6, seed=1, fused=True) == evaluate(through_predict, venv, episodes=6, seed=1)
     model.predict = lambda *args, **kwargs: None
     assert model.greedy_policy() is None
