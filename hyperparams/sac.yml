@@ -1,4 +1,4 @@
-# Only Pendulum-v1 has been measured (docs/actor-critic.md). The other entries take their values from RL Baselines3 Zoo.
+# docs/actor-critic.md has results for Pendulum and LunarLander. The other entry takes its values from RL Baselines3 Zoo.
 
 default: &default
   n_timesteps: 1_000_000
@@ -30,8 +30,15 @@ MountainCarContinuous-v0:
 
 LunarLanderContinuous-v3:
   <<: *default
-  n_timesteps: 500_000
-  learning_starts: 10_000
-  tau: 0.01
-  learning_rate: lin_7.3e-4
-  policy_kwargs: {net_arch: [400, 300]}
+  n_timesteps: 280_000
+  n_envs: 2
+  normalize: {norm_obs: true, norm_reward: false}
+  learning_starts: 2000
+  buffer_size: 100_000
+  batch_size: 128
+  gamma: 0.993
+  n_steps: 10
+  tau: 0.02
+  ent_coef: auto_0.2
+  learning_rate: lin_1.5e-3
+  policy_kwargs: {net_arch: [64, 64]}
