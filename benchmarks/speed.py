@@ -3,7 +3,7 @@
 python benchmarks/speed.py [--sbx-python PATH] [--release CHECKOUT] [--repeats 3] [--workloads NAME ...]
                            [--default-threads]
 
-SBX needs an environment of its own: python -m venv .venv-sbx && .venv-sbx/bin/pip install sbx-rl box2d pygame-ce
+SBX and RLtools need an environment of their own, which --sbx-python names, with sbx-rl, rltools, box2d and pygame-ce.
 Each library lives in one process for the whole workload. It first learns briefly, so that compiling is not timed;
 benchmarks/start_up.py measures that. Only ratios within one run mean anything.
 """
@@ -16,6 +16,7 @@ import resource
 import subprocess
 import sys
 import time
+from contextlib import redirect_stdout
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ WORKLOADS = {
     "ppo-sde": Workload("PPO", "Pendulum-v1", SB3_PPO | {"use_sde": True, "sde_sample_freq": 4}, 4096, BOTH),
     "maskable": Workload("MaskablePPO", "CartPole-v1", SB3_PPO, 4096, BOTH, "masked"),
     "a2c": Workload("A2C", "CartPole-v1", SB3_PPO, 4000, BOTH),
-    "sac": Workload("SAC", "Pendulum-v1", SMALL_CRITICS, 1000, ALL),
+    "sac": Workload("SAC", "Pendulum-v1", SMALL_CRITICS, 1000, (*ALL, "rltools")),
     "td3": Workload("TD3", "Pendulum-v1", SMALL_CRITICS, 1200, ALL),
     "ddpg": Workload("DDPG", "Pendulum-v1", SMALL_CRITICS, 1200, ALL),
     "sac-wide": Workload("SAC", "Pendulum-v1", WIDE_CRITICS, 400, ALL),
@@ -89,6 +90,24 @@ class MaskedCartPole(gymnasium.Wrapper):
         return np.array([position > -1, position < 1])
 
 
+class RLtoolsSAC:
+    """RLtools' SAC, in C++, on Gymnasium's env. Its defaults are `SMALL_CRITICS`."""
+
+    def __init__(self, env: str, seed: int) -> None:
+        from rltools import SAC
+
+        def make() -> gymnasium.Env:
+            return gymnasium.wrappers.RescaleAction(gymnasium.make(env), -1, 1)
+
+        with redirect_stdout(sys.stderr):
+            self._state = SAC(make, enable_evaluation=False, EPISODE_STEP_LIMIT=200).State(seed)
+
+    def learn(self, steps: int) -> None:
+        for _ in range(steps):
+            self._state.step()
+        self.num_timesteps = steps
+
+
 def make_env(workload: Workload, library: Any) -> Any:
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
@@ -110,6 +129,8 @@ def make_env(workload: Workload, library: Any) -> Any:
 
 
 def build(workload: Workload, contestant: str, seed: int) -> Any:
+    if contestant == "rltools":
+        return RLtoolsSAC(str(workload.env), seed)
     sb3 = "sb3_contrib" if workload.algorithm == "MaskablePPO" else "stable_baselines3"
     library = importlib.import_module({"sb3": sb3, "sbx": "sbx"}.get(contestant, "sb3_ext"))
     engine = workload.contestants[0] if contestant == "release" else contestant
@@ -167,7 +188,7 @@ def race(name: str, pinned: bool, repeats: int, sbx_python: str | None, release:
     cores = {min(os.sched_getaffinity(0))} if pinned else os.sched_getaffinity(0)
     servers = {
         contestant: subprocess.Popen(
-            [sbx_python if contestant == "sbx" else sys.executable, __file__, "--serve", name, contestant],
+            [sbx_python if contestant in ("sbx", "rltools") else sys.executable, __file__, "--serve", name, contestant],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -175,7 +196,7 @@ def race(name: str, pinned: bool, repeats: int, sbx_python: str | None, release:
             preexec_fn=lambda: os.sched_setaffinity(0, cores),
         )
         for contestant in WORKLOADS[name].contestants
-        if {"sbx": sbx_python, "release": release}.get(contestant, True)
+        if {"sbx": sbx_python, "rltools": sbx_python, "release": release}.get(contestant, True)
     }
     for contestant, server in servers.items():
         if server.stdout.readline() != "ready\n":
