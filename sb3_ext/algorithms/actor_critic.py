@@ -56,11 +56,10 @@ class ActorCritic(OffPolicyExtension):
     """
 
     options_class: ClassVar[type[ActorCriticOptions]] = ActorCriticOptions
-    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_options", "_predates_engine")
+    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_options",)
     _parts = ("_replay", "_learners", "_collector")
     _torch_learner: ClassVar[Callable[..., ActorCriticLearner]]
     _fused_learner: ClassVar[Callable[..., ActorCriticLearner]]
-    _predates_engine = False  # it resumes a run of release 0.1.0, which has to round as it did
 
     action_space: spaces.Box
     actor: Any
@@ -72,7 +71,7 @@ class ActorCritic(OffPolicyExtension):
     critic_max_grad_norm: float | None
     policy_delay: int
     batch_norm_actor: bool
-    layer_norm: bool = False  # as in a model that was pickled before these two options
+    layer_norm: bool = False
     engine: Engine = "auto"
 
     def _init_as(self, parent: Any, arguments: Mapping[str, Any]) -> None:
@@ -279,12 +278,6 @@ class ActorCritic(OffPolicyExtension):
         """Rescaling from [-1, 1] can round past a bound that is not symmetric."""
         return actions.clip(self.action_space.low, self.action_space.high)
 
-    # Saving
-
-    def state_dict(self) -> State:
-        return super().state_dict() | {"predates_engine": self._predates_engine}
-
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        self._predates_engine = state["predates_engine"]
-        self._learners.review()
+        self._learners.review()  # an old run goes on with torch from its first step

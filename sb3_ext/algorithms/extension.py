@@ -80,9 +80,10 @@ class Extension(BaseAlgorithm):
     """Comes before the SB3 class among a subclass's bases."""
 
     options_class: ClassVar[type[Options]] = Options
-    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_given", "lr_schedule", "schedule_horizon")
+    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_given", "lr_schedule", "schedule_horizon", "_predates_engine")
     _parts: ClassVar[tuple[str, ...]] = ()  # what `_setup_parts` makes
     _given: frozenset[str] = frozenset()
+    _predates_engine = False  # it resumes a run that release 0.1.0 made on torch, which has to round as it did
     schedule_horizon: int | None = None  # the steps over which schedules run, if not the budget of `learn`
 
     def __init_subclass__(cls, **kwargs: object) -> None:
@@ -158,10 +159,11 @@ class Extension(BaseAlgorithm):
 
     def state_dict(self) -> State:
         """What a checkpoint needs beside the weights, the buffer, the public options and SB3's own attributes."""
-        return {}
+        return {"predates_engine": self._predates_engine}
 
     def load_state_dict(self, state: State) -> None:
         """Take back what `state_dict` gave."""
+        self._predates_engine = state["predates_engine"]
 
     def _excluded_save_params(self) -> list[str]:
         rebuilt = [name for cls in type(self).__mro__ for name in vars(cls).get("_rebuilt_on_load", ())]

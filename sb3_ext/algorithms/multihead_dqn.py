@@ -15,7 +15,7 @@ from sb3_ext.algorithms.dqn import DQN
 from sb3_ext.algorithms.options import Layout, MultiHeadDQNOptions
 from sb3_ext.envs.observations import Info
 from sb3_ext.envs.task_normalize import TaskNormalize
-from sb3_ext.envs.tasks import Task, TaskSet, tagged_tasks, tasks_in_turn
+from sb3_ext.envs.tasks import Task, TaskSet, are_in_turn, tagged_tasks, tasks_in_turn
 from sb3_ext.errors import InputError
 from sb3_ext.networks.q_network import Architecture, TaskShape
 from sb3_ext.policies.dqn import CnnPolicy, DQNPolicy, MultiInputPolicy
@@ -116,7 +116,9 @@ class MultiHeadDQN(DQN):
 
     def _buffer_options(self, n_envs: int) -> dict[str, Any]:
         env_tasks = np.resize(self._env_tasks, n_envs)  # a loaded buffer may have another number of envs
-        return super()._buffer_options(n_envs) | {"env_tasks": env_tasks, "joint": self.layout == "joint"}
+        n_tasks = len(self.tasks)  # a user's buffer may take only this
+        tasks = {"n_tasks": n_tasks} if are_in_turn(env_tasks, n_tasks) else {"env_tasks": env_tasks}
+        return super()._buffer_options(n_envs) | tasks | {"joint": self.layout == "joint"}
 
     def _adopt_replay_buffer(self) -> None:
         stored = self.replay_buffer

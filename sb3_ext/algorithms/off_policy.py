@@ -59,6 +59,12 @@ class OffPolicyExtension(Extension, OffPolicyAlgorithm):
         options = self._buffer_options(n_envs)
         return buffer_class(size, *spaces, self.device, n_envs, self.optimize_memory_usage, **options)
 
+    def _has_own_shapes(self, buffer: ReplayBuffer) -> bool:
+        """Whether `buffer` has the spaces, heads and tasks of one that this model would make."""
+        own = self.observation_space, self.action_space, self._buffer_options(buffer.n_envs).get("bootstrap")
+        has_tasks = buffer.n_tasks == max(len(self._replay_tasks), 1)
+        return has_tasks and (buffer.observation_space, buffer.action_space, buffer.bootstrap) == own
+
     @contextmanager
     def _with_our_buffer(self) -> Iterator[None]:
         """Wrap SB3's `_setup_model` in this."""

@@ -1,6 +1,6 @@
 """What A2C, PPO and MaskablePPO share: the choice of an engine, and a learning rate for the actor and the critic."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -24,7 +24,6 @@ from sb3_ext.learners.fused_ppo import FusedPPOLearner
 from sb3_ext.learners.ppo import PPOLearner, TorchPPOLearner
 from sb3_ext.rules.overrides import is_replaced
 from sb3_ext.rules.schedules import ScheduleSpec
-from sb3_ext.storage.snapshots import State
 
 _CRITIC_MODULES = ("mlp_extractor.value_net.", "value_net.", "vf_features_extractor.")
 
@@ -38,10 +37,10 @@ class OnPolicyExtension(Extension, OnPolicyAlgorithm):
     """
 
     options_class: ClassVar[type[OnPolicyOptions]] = OnPolicyOptions
-    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_rate_schedules", "_predates_engine")
+    _rebuilt_on_load: ClassVar[tuple[str, ...]] = ("_rate_schedules",)
     _parts = ("_learners", "_collector")
     _fuses_adam: ClassVar[bool] = False  # on torch, which then no longer rounds as SB3 does
-    _predates_engine = False  # it resumes a run that release 0.1.0 made on torch, which has to round as it did
+    _rate_schedules: Sequence[ModelSchedule | None] = ()  # the actor's and the critic's; None: `lr_schedule`
 
     engine: Engine
     actor_learning_rate: ScheduleSpec | None
@@ -57,11 +56,12 @@ class OnPolicyExtension(Extension, OnPolicyAlgorithm):
 
     @property
     def active_engine(self) -> str:
-        return self._learners.for_training().engine
+        return self._learners.for_training().engine if "_learners" in vars(self) else "torch"
 
     def greedy_policy(self) -> Callable[[Observations], np.ndarray] | None:
-        learner = self._learners.for_acting()
-        if learner.engine != "fused" or is_replaced(self, "predict"):
+        if "_learners" not in vars(self) or is_replaced(self, "predict"):
+            return None
+        if (learner := self._learners.for_acting()).engine != "fused":
             return None
         if isinstance(self.action_space, spaces.Box):
             return lambda observations: within_bounds(self.policy, learner.act(observations)[0])
@@ -72,7 +72,7 @@ class OnPolicyExtension(Extension, OnPolicyAlgorithm):
     def _setup_model(self) -> None:
         self._stamp_format()
         super()._setup_model()
-        self._rate_schedules: list[ModelSchedule | None] = []  # None: `lr_schedule`
+        self._rate_schedules = ()
         if self.actor_learning_rate is not None or self.critic_learning_rate is not None:
             self._split_optimizer()
         self._setup_parts()
@@ -100,7 +100,10 @@ class OnPolicyExtension(Extension, OnPolicyAlgorithm):
             raise OptionError("critic_learning_rate", "the policy has no value_net, so its critic cannot be told apart")
         for part in groups:
             spec = getattr(self, key := f"{part}_learning_rate")
-            self._rate_schedules.append(None if spec is None else ModelSchedule(key, spec, self._clocks))
+            self._rate_schedules = (
+                *self._rate_schedules,
+                None if spec is None else ModelSchedule(key, spec, self._clocks),
+            )
         by_part = [
             {"params": group, "lr": (rate or self.lr_schedule)(1)}
             for group, rate in zip(groups.values(), self._rate_schedules, strict=True)
@@ -110,6 +113,8 @@ class OnPolicyExtension(Extension, OnPolicyAlgorithm):
     # Learning
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        if "_learners" not in vars(self):  # a subclass written for SB3 has its own `_setup_model`
+            self._setup_parts()
         self._collector.start()
         self._learners.review()
         total_timesteps, callback = super()._setup_learn(*args, **kwargs)
@@ -157,9 +162,3 @@ class OnPolicyExtension(Extension, OnPolicyAlgorithm):
         if groups and len(groups) != len(own["param_groups"]):
             parameters["policy.optimizer"] = own | {"state": {}}
         super().set_parameters(parameters, exact_match, device)
-
-    def state_dict(self) -> State:
-        return {"predates_engine": self._predates_engine}
-
-    def load_state_dict(self, state: State) -> None:
-        self._predates_engine = state["predates_engine"]

@@ -36,9 +36,6 @@ class LockstepCollector(Collector):
     def start(self) -> None:
         self._schedule = self._compiled = self._stretches = None
         self._stepping = Stepping()
-        self._may_compile = not any(
-            is_replaced(self.model, hook) for hook in ("_store_transition", "_update_info_buffer")
-        )
 
     def run_stretch(self, log_interval: int | None) -> None:
         if self._stretches and not self.learners.checks.each_step:
@@ -58,6 +55,9 @@ class LockstepCollector(Collector):
         if schedule is None or checks.each_step:  # only a user's code brings another callback or env, or patches one
             schedule = self._schedule = CallbackSchedule(callback, checks)
             self._step_envs = self._stepping.of(env)
+            self._may_compile = not (
+                is_replaced(model, "_store_transition") or is_replaced(model, "_update_info_buffer")
+            )
             if not checks.each_step and Stretches.suit(model):
                 self._stretches = Stretches(self, schedule, self._step_envs)
         compiled = self._compiled_step() if replay_buffer is model.replay_buffer else None

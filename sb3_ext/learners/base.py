@@ -88,7 +88,7 @@ class LearnerChoice(Generic[L]):
         self.current = self._choose()
 
     def for_acting(self) -> L:
-        if self.checks.each_step and not (self._parts == self._model._learner_parts() and self.current.can_act()):
+        if self.checks.each_step and not (self._parts == self._present_parts() and self.current.can_act()):
             self._replace()
         return self.current
 
@@ -126,7 +126,7 @@ class LearnerChoice(Generic[L]):
 
     def _choose(self) -> L:
         model = self._model
-        self._parts, self._why_not_fused = model._learner_parts(), ""
+        self._parts, self._why_not_fused = self._present_parts(), ""
         if model.engine != "torch":
             try:
                 replaced = self._replaced_methods()
@@ -146,7 +146,11 @@ class LearnerChoice(Generic[L]):
         self._log()
 
     def _can_train(self) -> bool:
-        return self._parts == self._model._learner_parts() and self.current.can_train()
+        return self._parts == self._present_parts() and self.current.can_train()
+
+    def _present_parts(self) -> tuple[object, ...]:
+        model = self._model
+        return model._learner_parts(), model.engine, vars(model).keys().isdisjoint(self._bypassed)
 
     def _replaced_methods(self) -> list[str]:
         return [name for name in self._bypassed if is_replaced(self._model, name)]

@@ -185,7 +185,7 @@ class FusedActorCriticLearner(ActorCriticLearner[Model]):
     def _sample(self, batch_size: int) -> tuple["Plan", np.ndarray | None]:
         """Draw a batch into a workspace, in one kernel where the buffer allows. Return its plan and its indices."""
         replay, sampling = self._replay, self._sampling
-        if (compiled := replay.compiled()) is None or compiled.buffer.action_dim != self._n_actions:
+        if (compiled := replay.compiled()) is None:
             self._sampling = None
             return self._load(replay.draw(batch_size))
         replay.share_gamma(buffer := compiled.buffer)

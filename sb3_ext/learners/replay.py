@@ -38,6 +38,8 @@ class HasReplay(Protocol):
 
     def _clocks(self) -> Clocks: ...
 
+    def _has_own_shapes(self, buffer: ReplayBuffer) -> bool: ...
+
 
 class CompiledReplay:
     """A buffer's arrays as the kernels take them, for as long as they are the buffer's own.
@@ -155,7 +157,8 @@ class ReplaySource:
             and (last.is_current() if checks.each_step else not checks.each_update or last.can_store())
         ):
             return last
-        self._compiled = _compile(buffer, normalizer)
+        fits = isinstance(buffer, ReplayBuffer) and self._model._has_own_shapes(buffer)  # the kernels check no bounds
+        self._compiled = _compile(buffer, normalizer) if fits else None
         self._refused = None if self._compiled else (buffer, normalizer)
         return self._compiled
 

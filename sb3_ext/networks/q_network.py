@@ -207,7 +207,7 @@ class QNetwork(sb3.QNetwork):
     def save(self, path: Any) -> None:
         """Save as SB3 does, but a failure leaves an existing file as it was."""
         with saving_to(path) as file:
-            super().save(file)
+            super().save(file)  # type: ignore[arg-type]  # it takes an open file too
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"architecture": self.architecture}

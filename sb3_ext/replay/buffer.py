@@ -30,6 +30,7 @@ _START = Clocks()
 class ReplayBuffer(buffers.ReplayBuffer):
     """SB3's buffer with a pluggable sampler and storage, n-step returns, and a write position for each env.
 
+    :param n_tasks: without `env_tasks`, the envs play this many tasks in turn
     :param env_tasks: the task that each env plays, numbered from 0; a drawn batch holds every task equally often
     :param joint: neighbouring envs, one of each task in turn, act together and are sampled together
     :param bootstrap: the number of ensemble heads, and each one's probability of learning from a transition
@@ -49,11 +50,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_steps: int = 1,
         gamma: float = 0.99,
         sampler: Sampler | None = None,
-        env_tasks: Sequence[int] | np.ndarray | None = None,
+        n_tasks: int = 1,
         joint: bool = False,
         bootstrap: tuple[int, float] | None = None,
         next_state_columns: Mapping[str, np.ndarray] | None = None,
         share_frames: bool | None = None,
+        env_tasks: Sequence[int] | np.ndarray | None = None,
     ) -> None:
         if optimize_memory_usage and handle_timeout_termination:
             raise AssertedOptionError(
@@ -67,7 +69,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         _warn_if_too_large(replay_bytes(observation_space, action_space, buffer_size, *saving))
         self.optimize_memory_usage, self.handle_timeout_termination = optimize_memory_usage, handle_timeout_termination
         self.n_steps, self.gamma = n_steps, float(gamma)
-        self.env_tasks = _checked_tasks(env_tasks, n_envs, joint)
+        self.env_tasks = _checked_tasks(
+            tasks_in_turn(n_envs, n_tasks) if env_tasks is None else env_tasks, n_envs, joint
+        )
         self.n_tasks = int(self.env_tasks.max()) + 1
         self._together = self.n_tasks if joint else 1
         self.bootstrap, self._column_defaults = bootstrap, dict(next_state_columns or {})

@@ -191,6 +191,7 @@ class Run:
         self._resources.callback(lock_folder(folder.path).release)
         if checkpoints_in(folder.checkpoints):
             raise InputError(f"{folder.path} already holds a run. Resume it, or choose another folder.")
+        self._resources.push(partial(_note_an_early_interruption, folder))
         describe_run(self.config, folder)
         return folder
 
@@ -320,6 +321,14 @@ class _RunCheckpointer(Checkpointer):
         self._run_folder.follow()
         self.folder = self._run_folder.checkpoints
         super()._save(noise)
+
+
+def _note_an_early_interruption(folder: RunFolder, kind: type[BaseException] | None, *_: object) -> None:
+    """Record a signal that came while the run was still being set up."""
+    if kind is not None and issubclass(kind, KeyboardInterrupt):
+        with suppress(OSError, InputError):
+            if folder.read_record()["status"] == "running":
+                folder.update_record(status="interrupted")
 
 
 def _close_all(writers: list[KVWriter]) -> None:

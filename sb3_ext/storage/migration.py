@@ -47,18 +47,19 @@ def _upgrade_format_1(sections: State) -> None:
     # The envs had the tasks in turn.
     identity["task of each env"] = [env % n_tasks for env in range(identity["number of envs"])] if n_tasks > 1 else None
     sections["model"] = _take_model_fields(attributes, explorer) if "sb3_ext_format" in attributes else None
-    if "gae_lambda" in attributes:  # on-policy
-        sections["model"] = {"predates_engine": _had_only_torch(sections)}
+    if sections["model"] is not None or "gae_lambda" in attributes:  # A2C and MaskablePPO were SB3's classes
+        sections["model"] = (sections["model"] or {}) | {"predates_engine": _had_only_torch(sections)}
     wrappers = [wrapper for episode in sections["envs"] or () for wrapper in episode.get("wrappers", ())]
     for part in (*wrappers, *sections["others"].values()):
         _name_fields(part)
 
 
 def _had_only_torch(sections: State) -> bool:
-    """Whether an on-policy model has a part that only today's engine runs. A2C and MaskablePPO were SB3's classes."""
+    """Whether the model has a part that the fused engine of release 0.1.0 did not run."""
     attributes, is_dict = sections["attributes"]["values"], sections["identity"]["observation shape"] is None
     groups = sections["parameters"].get("policy.optimizer", {}).get("param_groups", ())
-    return "sb3_ext_format" not in attributes or attributes["use_sde"] or is_dict or any("alpha" in g for g in groups)
+    is_other_algorithm = "sb3_ext_format" not in attributes or "policy_delay" in attributes  # than DQN and PPO
+    return is_other_algorithm or attributes.get("use_sde", False) or is_dict or any("alpha" in g for g in groups)
 
 
 def _take_model_fields(attributes: State, explorer: State | None) -> State:
@@ -66,8 +67,6 @@ def _take_model_fields(attributes: State, explorer: State | None) -> State:
     fields = {}
     if "learning_starts" in attributes:  # off-policy
         fields["warm_up_preloaded"] = attributes.pop("_warm_up_preloaded", 0)
-    if "policy_delay" in attributes:  # DDPG, TD3 and SAC, which had only torch
-        fields["predates_engine"] = True
     if explorer is None:
         return fields
     values = explorer["values"]

@@ -86,7 +86,7 @@ def capture(holder: object, skip: Collection[str] = (), within: tuple[int, ...] 
     """Take the state of any object. The result shares its arrays with `holder`: write it before training goes on."""
     if isinstance(holder, GENERATORS):
         return {"state": generator_state(holder)}
-    if not has_own_state(holder):
+    if not has_own_state(holder) or _is_our_model(holder):  # its `state_dict` is only what SB3's lacks
         return capture_attributes(holder, skip, within)
     attributes = capture_attributes(holder, skip, within) if isinstance(holder, PartialState) else {}
     return attributes | {"state": holder.state_dict()}
@@ -96,12 +96,18 @@ def restore(holder: object, saved: State) -> None:
     """Put back what `capture` took."""
     if isinstance(holder, GENERATORS):
         set_generator_state(holder, saved["state"])
+    elif _is_our_model(holder):
+        restore_attributes(holder, saved)
     elif has_own_state(holder) and ("state" in saved or _is_ours(holder.load_state_dict)):
         if isinstance(holder, PartialState) and "values" in saved:
             restore_attributes(holder, saved)
         load_state(holder, saved.get("state", {}))
     else:  # also for a user's class that has gained the two methods since it was saved
         restore_attributes(holder, saved)
+
+
+def _is_our_model(holder: object) -> bool:
+    return isinstance(holder, BaseAlgorithm) and has_own_state(holder) and _is_ours(holder.state_dict)
 
 
 # Reflection

@@ -151,9 +151,10 @@ def test_a_callback_does_not_save_the_model_that_it_refers_to():
 def format_1(folder, monkeypatch, attributes, explorer=None, wrappers=(), others=None):
     """Today's sections, read from a checkpoint of format 1 that has these attributes."""
     reflected = lambda values: {"values": values, "parts": {}}  # noqa: E731
-    rest = ["parameters", "variables", "replay", "vec_envs", "logs", "action_space", "random", "horizon"]
+    rest = ["variables", "replay", "vec_envs", "logs", "action_space", "random", "horizon"]
     sections = dict.fromkeys([*rest, "noise"]) | {
-        "identity": {"number of envs": 1},
+        "identity": {"number of envs": 1, "observation shape": (4,)},
+        "parameters": {},
         "attributes": reflected(attributes),
         "explorer": explorer and reflected(explorer),
         "envs": [{"wrappers": [reflected(values) for values in wrappers]}],
@@ -211,3 +212,10 @@ def test_format_1_restores_a_callback_inside_a_list(tmp_path, monkeypatch):
     logger = sb3_ext.InstructionLogger()
     state.restore(sb3.common.callbacks.CallbackList([logger]), saved)
     assert (logger.every, logger.state_dict()) == (10, {"next_record": 130})
+
+
+def test_a_model_that_is_saved_beside_the_run_keeps_its_attributes():
+    saved, fresh = (sb3_ext.PPO("MlpPolicy", "CartPole-v1", engine="torch") for _ in range(2))
+    saved.num_timesteps = 7
+    state.restore(fresh, state.capture(saved))
+    assert fresh.num_timesteps == 7

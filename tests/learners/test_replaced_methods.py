@@ -5,12 +5,15 @@ from functools import wraps
 import gymnasium
 import numpy as np
 import pytest
+import stable_baselines3 as sb3
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from torch import nn
 
 import sb3_ext
 from sb3_ext.envs.probing import runs_users_code
+from sb3_ext.replay.buffer import ReplayBuffer
 from tests.toys import SMALL, Noise, OnStep, noise_env
 
 each_engine = pytest.mark.parametrize("engine", ["torch", "auto"])
@@ -152,3 +155,47 @@ def test_an_env_is_the_users_code_by_any_class_or_function_in_it():
     assert runs_users_code(noise_env())
     scaled = {"wrapper_class": gymnasium.wrappers.TransformReward, "wrapper_kwargs": {"func": lambda reward: reward}}
     assert runs_users_code(make_vec_env("CartPole-v1", **scaled))
+
+
+def sac(engine, env="Pendulum-v1"):
+    return sb3_ext.SAC("MlpPolicy", env, engine=engine, policy_kwargs={"net_arch": [8]}, **SMALL)
+
+
+@each_engine
+@pytest.mark.parametrize("name", ["predict", "_sample_action", "_store_transition", "_update_info_buffer"])
+@pytest.mark.parametrize("build", [dqn, sac])
+def test_a_method_that_a_callback_replaces_on_the_model_runs(build, name, engine):
+    model, calls = build(engine), []
+
+    def replace(callback):
+        if callback.num_timesteps == 20:
+            original = getattr(model, name)
+            setattr(model, name, lambda *args, **kwargs: calls.append(name) or original(*args, **kwargs))
+
+    model.learn(40, OnStep(replace))
+    assert len(calls) >= 16
+
+
+@pytest.mark.parametrize("build", [dqn, ppo, sac])
+def test_a_callback_may_change_the_engine(build):
+    model = build("auto")
+    model.learn(16, OnStep(lambda _: setattr(model, "engine", "torch")))
+    assert model._learners.current.engine == "torch"
+
+
+@pytest.mark.parametrize("other", [{"observations": spaces.Box(-1, 1, (400,))}, {"bootstrap": (64, 0.5)}])
+def test_no_kernel_reads_a_buffer_of_other_shapes(other):
+    model = dqn("auto").learn(16)
+    observations = other.get("observations", model.observation_space)
+    buffer = ReplayBuffer(20, observations, model.action_space, "cpu", bootstrap=other.get("bootstrap"))
+    buffer.pos, model.replay_buffer = 10, buffer
+    with pytest.raises((RuntimeError, ValueError)):
+        model.train(1, 4)
+
+
+def test_an_a2c_may_set_itself_up_as_sb3s_does():
+    class Own(sb3_ext.A2C):
+        def _setup_model(self):
+            sb3.A2C._setup_model(self)
+
+    assert Own("MlpPolicy", noise_env(), device="cpu").learn(10)._n_updates == 2

@@ -237,3 +237,14 @@ def test_a_fault_in_the_env_is_recorded_and_keeps_its_traceback(tmp_path):
     with pytest.raises(TypeError):
         run.train()
     assert run.folder.read_record()["status"] == "failed"
+
+
+def test_a_signal_during_set_up_is_recorded(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    run = Run(load_config("a2c", "CartPole-v1"), tmp_path / "run")
+    monkeypatch.setattr(run, "_connect_logger", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run.train()
+    assert run.folder.read_record()["status"] == "interrupted"
