@@ -1,6 +1,7 @@
 """What A2C, PPO and MaskablePPO share: the choice of an engine, and a learning rate for the actor and the critic."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -56,12 +57,11 @@ class OnPolicyExtension(Extension, OnPolicyAlgorithm):
 
     @property
     def active_engine(self) -> str:
-        return self._learners.for_training().engine if "_learners" in vars(self) else "torch"
+        return self._learners.for_training().engine
 
     def greedy_policy(self) -> Callable[[Observations], np.ndarray] | None:
-        if "_learners" not in vars(self) or is_replaced(self, "predict"):
-            return None
-        if (learner := self._learners.for_acting()).engine != "fused":
+        learner = self._learners.for_acting()
+        if learner.engine != "fused" or is_replaced(self, "predict"):
             return None
         if isinstance(self.action_space, spaces.Box):
             return lambda observations: within_bounds(self.policy, learner.act(observations)[0])
@@ -78,8 +78,18 @@ class OnPolicyExtension(Extension, OnPolicyAlgorithm):
         self._setup_parts()
 
     def _setup_parts(self) -> None:
-        self._learners = LearnerChoice[PPOLearner](self, ("train", "collect_rollouts"))
-        self._collector = RolloutCollector(cast(OnPolicyModel, self), self._learners)  # fused, it has arrays
+        vars(self).pop("_collector", None)
+        self._learners = type(self)._learners.func(self)
+
+    # These are made on first use too, since a subclass that was written for SB3 may have a `_setup_model` of its own.
+
+    @cached_property
+    def _learners(self) -> LearnerChoice[PPOLearner]:
+        return LearnerChoice(self, ("train", "collect_rollouts"))
+
+    @cached_property
+    def _collector(self) -> RolloutCollector:
+        return RolloutCollector(cast(OnPolicyModel, self), self._learners)  # fused, it has arrays
 
     def _make_learner(self, fused: bool) -> PPOLearner:
         if not fused:
@@ -113,8 +123,6 @@ class OnPolicyExtension(Extension, OnPolicyAlgorithm):
     # Learning
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        if "_learners" not in vars(self):  # a subclass written for SB3 has its own `_setup_model`
-            self._setup_parts()
         self._collector.start()
         self._learners.review()
         total_timesteps, callback = super()._setup_learn(*args, **kwargs)
