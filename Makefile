@@ -10,7 +10,9 @@ LOWEST_TORCH ?= $(shell sed -n 's/^torch==//p' constraints.txt)
 demo: .venv/.runtime
 	$(BIN)/python train.py --algo multihead_dqn --env classic-control --seed 0
 
+# The tests start many interpreters, which may be set not to write bytecode.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q sb3_ext
 	$(BIN)/python -m pytest --numprocesses 2 --quiet
 
 lint: .venv/.dev

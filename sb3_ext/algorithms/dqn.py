@@ -373,7 +373,7 @@ class DQN(OffPolicyExtension, sb3.DQN):
         behaviour.set_exploration_rate(self.exploration_rate)
         if self.num_timesteps < self._random_steps(learning_starts):
             actions = behaviour.act(None)
-        elif (learner := self._learners.for_acting()).engine == "torch" and self._predicts_itself:
+        elif (learner := self._learners.for_acting()).engine == "torch" and self._acts_through_predict():
             masks = {"action_masks": behaviour.legal()[:, self._layout.exists]} if self._uses_masks else {}
             state = (self._episode_heads,) if behaviour.n_heads > 1 else None
             actions, _ = self.predict(observations, state, deterministic=False, **masks)
@@ -381,6 +381,13 @@ class DQN(OffPolicyExtension, sb3.DQN):
             actions = behaviour.act(learner.q_values(observations, behaviour.explorer.env_tasks, noisy=True))
         behaviour.seconds += perf_counter() - start
         return actions, actions
+
+    def _acts_through_predict(self) -> bool:
+        """`_predicts_itself`, looked up again only where a user's code may have run since the last time."""
+        behaviour, checks = self._behaviour, self._learners.checks
+        if checks.each_step or behaviour.uses_predict is None:
+            behaviour.uses_predict = self._predicts_itself
+        return behaviour.uses_predict
 
     @property
     def _predicts_itself(self) -> bool:
@@ -478,6 +485,8 @@ class DQN(OffPolicyExtension, sb3.DQN):
         """Make the updates on each batch, and keep the rate, the targets and the priorities in step with them."""
         if learner.needs_modes:
             self.policy.set_training_mode(True)
+        if self._learners.checks.each_update:
+            self._behaviour.uses_predict = None
         self._update_learning_rate(self.policy.optimizer)
         objective = QObjective(self.double, self._options.loss_function, self.max_grad_norm, self.max_grad_value)
         diagnostics, updater = self._diagnostics, self.target_networks.updaters.get("q_net")

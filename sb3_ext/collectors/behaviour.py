@@ -29,6 +29,7 @@ class Behaviour:
         """Begin a call of `learn`. `masked_env` is the env, if it has action masks."""
         self._masked_env, self.uses_masks = masked_env, masked_env is not None
         self._legal: np.ndarray | None = None
+        self.uses_predict: bool | None = None  # whether a user's `predict` chooses; None until that is looked up
         self.seconds = 0.0  # spent choosing actions
 
     def set_exploration_rate(self, rate: float) -> None:
