@@ -78,8 +78,9 @@ class OnPolicyExtension(Extension, OnPolicyAlgorithm):
         self._setup_parts()
 
     def _setup_parts(self) -> None:
-        vars(self).pop("_collector", None)
-        self._learners = type(self)._learners.func(self)
+        for name in self._parts:
+            vars(self).pop(name, None)
+        _ = self._collector  # now, so that `engine="fused"` is refused at once
 
     # These are made on first use too, since a subclass that was written for SB3 may have a `_setup_model` of its own.
 
